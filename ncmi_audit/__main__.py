@@ -1,0 +1,3 @@
+from ncmi_audit.cli import main
+
+main()

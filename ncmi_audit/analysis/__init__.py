@@ -1,0 +1,1 @@
+"""What the scores mean: probes, correlations, comparisons, gates and findings."""

@@ -1,0 +1,1 @@
+"""Labelled images: finding splits, decoding, resizing and sampling."""

@@ -1,0 +1,76 @@
+"""NumPy archives, and images that arrive as arrays and may already be scaled or normalised."""
+
+import shutil
+import tempfile
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from ncmi_audit.errors import AuditError, brief
+from ncmi_audit.settings import Preparation
+
+
+def read_archive(path: Path) -> dict[str, np.ndarray]:
+    """Every array, mapped from a temporary file, so that an archive larger than memory still opens."""
+    arrays = {}
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if sum(member.file_size for member in archive.infolist()) > shutil.disk_usage(tempfile.gettempdir()).free:
+                raise ValueError("unpacked, it is larger than the free space in the temporary folder")
+            for member in archive.namelist():
+                with archive.open(member) as source, tempfile.TemporaryFile() as spool:
+                    wide = np.lib.format.read_magic(source) != (1, 0)
+                    read_header = np.lib.format.read_array_header_2_0 if wide else np.lib.format.read_array_header_1_0
+                    shape, fortran, dtype = read_header(source)
+                    if dtype.hasobject:
+                        raise ValueError(f"{member} holds pickled objects, which could run code")
+                    shutil.copyfileobj(source, spool)
+                    spool.write(b"\0")  # an empty file cannot be mapped
+                    spool.flush()
+                    mapped = np.memmap(spool, dtype, "r", shape=shape, order="F" if fortran else "C")
+                    arrays[member.removesuffix(".npy")] = np.asarray(mapped)
+    except (zipfile.BadZipFile, ValueError, EOFError) as error:
+        raise AuditError(f"{path} cannot be read: {brief(error)}", "Save plain arrays with numpy.savez.") from None
+    return arrays
+
+
+def _channels_last(image: np.ndarray) -> np.ndarray:
+    if image.ndim == 1 and (side := round(len(image) ** 0.5)) ** 2 == len(image):
+        image = image.reshape(side, side)
+    if image.ndim not in (2, 3) or (image.ndim == 3 and not {image.shape[0], image.shape[2]} & {1, 3, 4}):
+        raise AuditError(f"An array of shape {image.shape} is not an image.", "Use H×W, H×W×C or C×H×W.")
+    image = np.atleast_3d(image)
+    first = image.shape[2] not in (1, 3) and image.shape[0] in (1, 3, 4) and image.shape[0] <= image.shape[2]
+    return image.transpose(1, 2, 0) if first else image
+
+
+def array_reader(
+    get: Callable[[int], np.ndarray], count: int, stated: Preparation
+) -> tuple[Callable[[int], np.ndarray], Preparation | None]:
+    """A `Split.read` that gives pixels, and the normalisation it had to undo, decided once from a sample."""
+    sample = [_channels_last(get(int(i))) for i in np.unique(np.linspace(0, count - 1, 256).astype(int))]
+    low = np.min([image.min((0, 1)) for image in sample], 0).astype(float)
+    high = np.max([image.max((0, 1)) for image in sample], 0).astype(float)
+    if not np.isfinite([low, high]).all():
+        raise AuditError("The images hold NaN or infinite values.", "Check how they were saved.")
+    if sample[0].dtype == np.uint8 or (sample[0].dtype == np.uint16 and len(low) == 1):
+        return lambda i: _channels_last(get(i)), None
+    undone, mean, std = None, np.zeros(1), np.ones(1)
+    if low.min() < 0:
+        if stated.mean and stated.std:
+            mean, std = map(np.array, unit_scale(stated.mean, stated.std))
+        else:  # exact whenever the sample holds a black and a white pixel
+            std = 1 / np.maximum(high - low, 1e-6)
+            mean = -low * std
+        undone = Preparation(mean=mean.tolist(), std=std.tolist())
+    elif high.max() > 1.001:
+        std = std / (255 if high.max() <= 255 else 65535)
+    return lambda i: (_channels_last(get(i)) * std + mean).astype(np.float32), undone
+
+
+def unit_scale(mean: list[float], std: list[float]) -> tuple[list[float], list[float]]:
+    """A mean and std for pixels in [0, 1], whichever scale they were written on."""
+    scale = 255 if max(mean) > 2 or max(std) > 10 else 1
+    return [value / scale for value in mean], [value / scale for value in std]

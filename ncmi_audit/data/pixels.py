@@ -1,0 +1,99 @@
+"""Batches of decoded images, made by threads while the model is busy."""
+
+import hashlib
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from ncmi_audit.contracts import Split
+from ncmi_audit.data.geometry import Geometry, open_picture
+from ncmi_audit.devices import cores
+from ncmi_audit.errors import AuditError, listing
+from ncmi_audit.progress import track
+
+Indices = Sequence[int] | np.ndarray
+CACHE_BYTES = 2 * 2**30
+_SMALL = 64 * 64  # such images decode mostly under the interpreter lock, where more threads only quarrel
+
+
+def _try_picture(split: Split, index: int) -> Image.Image | np.ndarray | None:
+    try:
+        return open_picture(split.read(index), split.ids[index])
+    except (OSError, ValueError, SyntaxError, EOFError):  # the ways in which Pillow reports a broken file
+        return None
+
+
+def unreadable(split: Split) -> list[int]:
+    with ThreadPoolExecutor(cores()) as pool:
+        parts = batched(range(len(split)), 256)
+        found = pool.map(lambda part: [i for i in part if _try_picture(split, i) is None], parts)
+        return [index for part in track(found, "Checking images", len(parts)) for index in part]
+
+
+class UnreadableImage(AuditError):
+    """Whoever holds the whole split catches this and lists every such file."""
+
+    def __init__(self, names: list[str]) -> None:
+        super().__init__(
+            f"{len(names):,} image(s) are truncated or cannot be decoded: {listing(names, 20)}.",
+            "Repair or remove them, or pass --skip-unreadable to leave them out.",
+        )
+
+
+def picture(split: Split, index: int) -> Image.Image | np.ndarray:
+    if (opened := _try_picture(split, index)) is None:
+        raise UnreadableImage([split.ids[index]])
+    return opened
+
+
+def batched(indices: Indices, size: int) -> list[Indices]:
+    return [indices[start : start + size] for start in range(0, len(indices), size)]
+
+
+class Pixels:
+    """A split at one geometry. With `keep`, each image is decoded once if they all fit in `CACHE_BYTES`."""
+
+    def __init__(self, split: Split, geometry: Geometry, keep: bool = False) -> None:
+        self.split, self.geometry = split, geometry
+        self._keep = keep and len(split) * 3 * geometry.size[0] * geometry.size[1] <= CACHE_BYTES
+        self._kept: dict[int, np.ndarray] = {}
+
+    def one(self, index: int) -> np.ndarray:
+        if (pixels := self._kept.get(index)) is None:
+            pixels = self.geometry.apply(picture(self.split, index))
+            if self._keep:
+                self._kept[index] = pixels
+        return pixels
+
+    def batch(self, indices: Indices, pinned: bool = False) -> Tensor:
+        images = torch.from_numpy(np.stack([self.one(int(index)) for index in indices]))
+        return images.pin_memory() if pinned else images
+
+    def stream(self, batches: Iterable[Indices], pinned: bool = False) -> Iterator[Tensor]:
+        """The batches in order, with a bounded number decoded ahead."""
+        if len(self._kept) == len(self.split):
+            yield from (self.batch(indices, pinned) for indices in batches)
+            return
+        workers = 1 if self.geometry.size[0] * self.geometry.size[1] <= _SMALL and not pinned else min(cores(), 32)
+        pool, ahead = ThreadPoolExecutor(workers), deque[Future[Tensor]]()
+        try:
+            for indices in batches:
+                ahead.append(pool.submit(self.batch, indices, pinned))
+                if len(ahead) > workers:
+                    yield ahead.popleft().result()
+            while ahead:
+                yield ahead.popleft().result()
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def digests(self) -> np.ndarray:
+        """A hash of each image as the model sees it, so that a renamed or losslessly re-saved copy still matches."""
+        parts = batched(range(len(self.split)), 64)
+        images = track(self.stream(parts), "Looking for repeated images", len(parts))
+        hashes = b"".join(hashlib.sha256(one.tobytes()).digest()[:8] for batch in images for one in batch.numpy())
+        return np.frombuffer(hashes, np.uint64)

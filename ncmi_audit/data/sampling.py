@@ -1,0 +1,57 @@
+"""Seeded subsets of a split."""
+
+import numpy as np
+
+from ncmi_audit.contracts import Split
+from ncmi_audit.errors import AuditError, brief
+
+
+def members_by_value(values: np.ndarray) -> dict:
+    """The indices at which each distinct value stands."""
+    order = np.argsort(values, kind="stable")
+    distinct, starts = np.unique(values[order], return_index=True)
+    return dict(zip(distinct.tolist(), np.split(order, starts[1:]), strict=True))
+
+
+def balanced_subset(labels: np.ndarray, size: int, seed: int, per_class: int = 10) -> np.ndarray:
+    """Whole handfuls of fewer classes, never one image from every class: CMI is biased low on small classes."""
+    if size >= len(labels):
+        return np.arange(len(labels))
+    random = np.random.default_rng(seed)
+    groups = [random.permutation(members) for members in members_by_value(labels).values()]
+    groups = [groups[i] for i in random.permutation(len(groups))]
+    per_class = max(2, min(per_class, size // 10))  # a small budget still spans some classes
+    groups.sort(key=lambda members: len(members) < 2)
+    filled = np.cumsum([min(len(members), per_class) for members in groups])
+    groups = groups[: max(2, int(np.searchsorted(filled, size)) + 1)]
+    turns = np.concatenate([np.arange(len(members)) for members in groups])
+    return np.sort(np.concatenate(groups)[np.argsort(turns, kind="stable")[:size]])
+
+
+def proportional_subset(labels: np.ndarray, size: int, seed: int) -> np.ndarray:
+    """Each class keeps its share, so that error on the subset estimates error on the whole."""
+    shuffled = np.random.default_rng(seed).permutation(len(labels))
+    by_class = shuffled[np.argsort(labels[shuffled], kind="stable")]
+    size = min(size, len(labels))
+    return np.sort(by_class[((np.arange(size) + 0.5) * len(labels) / size).astype(int)])
+
+
+def limited(split: Split, size: int | None, seed: int) -> Split:
+    if size is None or size >= len(split):
+        return split
+    roomy = size >= 5 * len(np.unique(split.labels))
+    return split.take((proportional_subset if roomy else balanced_subset)(split.labels, size, seed))
+
+
+def hold_out(split: Split, fraction: float, group_by: str | None, seed: int) -> tuple[Split, Split]:
+    """The rest and the held-out part: stratified, or with each group wholly on one side."""
+    from sklearn.model_selection import GroupShuffleSplit, StratifiedShuffleSplit
+
+    splitter = (GroupShuffleSplit if group_by else StratifiedShuffleSplit)(1, test_size=fraction, random_state=seed)
+    try:
+        rest, held = next(splitter.split(split.labels, split.labels, split.columns[group_by] if group_by else None))
+    except ValueError as error:
+        raise AuditError(
+            f"{split.source} cannot be divided that way: {brief(error)}", "Change --holdout, or give --train."
+        ) from None
+    return split.take(np.sort(rest)), split.take(np.sort(held))

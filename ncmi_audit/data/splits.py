@@ -1,0 +1,93 @@
+"""Finding the splits at a path, the one that signs off, and the training split beside it."""
+
+import re
+from pathlib import Path
+
+from ncmi_audit import registry
+from ncmi_audit.contracts import Split
+from ncmi_audit.errors import AuditError, listing
+from ncmi_audit.settings import Settings
+
+TRAIN_NAMES = ("train", "training")
+SIGN_OFF_NAMES = ("val", "validation", "valid", "dev", "eval", "test", "testing")
+SPLIT_NAMES = TRAIN_NAMES + SIGN_OFF_NAMES
+_LITTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information", "thumbs.db"}
+
+
+def visible(name: str) -> bool:
+    """False for what operating systems and notebooks leave behind."""
+    return not name.startswith(".") and name.lower() not in _LITTER
+
+
+def subfolders(path: Path) -> list[Path]:
+    return sorted(child for child in path.iterdir() if visible(child.name) and child.is_dir())
+
+
+def split_name(path: Path) -> str:
+    """A folder's name; for a file, the split that its name mentions, else its stem."""
+    if path.is_dir():
+        return path.absolute().name if path.name != ".." else path.resolve().name
+    return next((word for word in re.split(r"[^a-z]+", path.stem.lower()) if word in SPLIT_NAMES), path.stem)
+
+
+def split_folders(path: Path) -> list[Path]:
+    """A root's splits. A class that happens to be called `test` or `train` does not make a root."""
+    folders = subfolders(path) if path.is_dir() else []
+    named = [folder for folder in folders if folder.name.lower() in SPLIT_NAMES]
+    if len(named) == len(folders) or all(map(subfolders, named)):
+        return named
+    return named if len(named) > 1 and 2 * len(named) > len(folders) else []
+
+
+def load_splits(path: Path, settings: Settings) -> dict[str, Split]:
+    if not path.exists():
+        raise AuditError(f"There is nothing at {path}.", "Check the path to the labelled images.")
+    splits: dict[str, Split] = {}
+    for source in (not settings.labels and split_folders(path)) or [path]:
+        splits |= registry.loader_for("datasets", source, settings).load(source, settings)
+    if not splits or not all(splits.values()):
+        raise AuditError(f"{path} holds no labelled images, or a split with none.", "Check the path.")
+    return splits
+
+
+def require_columns(split: Split, names: list[str]) -> None:
+    if missing := [name for name in names if name not in split.columns]:
+        raise AuditError(
+            f"{split.source} has no column {listing(missing)}.", "Columns come from a label file, Parquet or .npz."
+        )
+
+
+def choose_sign_off(splits: dict[str, Split], asked: str | None) -> str:
+    names = {name.lower(): name for name in splits}
+    for wanted in [asked.lower()] if asked else [*SIGN_OFF_NAMES, *(names if len(names) == 1 else [])]:
+        if wanted in names:
+            return names[wanted]
+    problem = f"There is no split named {asked!r}." if asked else "No split is named val, validation or test."
+    raise AuditError(problem, f"Pass --split with one of: {listing(splits)}.")
+
+
+def train_name(splits: dict[str, Split]) -> str | None:
+    return next((name for name in splits if name.lower() in TRAIN_NAMES), None)
+
+
+def load_training(path: Path, settings: Settings) -> Split:
+    # --labels describes --data; training images bring their own label file.
+    splits = load_splits(path, settings.model_copy(update={"labels": None}))
+    if (name := train_name(splits)) is None and len(splits) > 1:
+        raise AuditError(f"{path} holds {listing(splits)}, but no train split.", "Point --train at one split.")
+    return splits[name] if name else splits.popitem()[1]
+
+
+def training_beside(path: Path) -> Path | None:
+    """Where the train split next to an audited one is, if there is one."""
+    parent = path.absolute().parent
+    found = [
+        sibling
+        for sibling in sorted(parent.iterdir())
+        if (sibling.is_dir() if path.is_dir() else sibling.suffix == path.suffix)
+        and visible(sibling.name)
+        and split_name(sibling).lower() in TRAIN_NAMES
+    ]
+    if not found or any(sibling.samefile(path) for sibling in found):
+        return None
+    return parent if len(found) > 1 else found[0]  # several files are the shards of one split

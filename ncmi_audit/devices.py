@@ -1,0 +1,47 @@
+"""Choosing a device, and keeping its arithmetic exact while scoring."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from ncmi_audit.errors import AuditError
+
+
+def choose_device(asked: str) -> torch.device:
+    if asked == "cpu":
+        return torch.device("cpu")
+    if torch.cuda.is_available():
+        index = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())) % torch.cuda.device_count()
+        torch.cuda.set_device(index)
+        return torch.device("cuda", index)
+    if asked == "cuda":
+        raise AuditError("CUDA was asked for, but PyTorch finds no usable GPU.", "Use --device cpu or --device auto.")
+    return torch.device("cpu")
+
+
+def describe_device(device: torch.device) -> str:
+    return f"cuda ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else "cpu"
+
+
+def cores() -> int:
+    """The cores that this process may use: torch's count honours affinity, OMP_NUM_THREADS and torchrun."""
+    return torch.get_num_threads()
+
+
+@contextmanager
+def exact_arithmetic() -> Iterator[None]:
+    """Turn TF32 off: it keeps ten bits of mantissa, enough to move predictions."""
+    before = torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+    try:
+        yield
+    finally:
+        torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32 = before
+
+
+def out_of_memory(error: BaseException) -> bool:
+    """ONNX Runtime and torch's CPU allocator say so only in words."""
+    words = ("out of memory", "failed to allocate memory", "can't allocate memory", "bad_alloc")
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(w in str(error).lower() for w in words)

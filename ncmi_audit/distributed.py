@@ -1,0 +1,55 @@
+"""Working as one of several processes under torchrun. Alone, every function here does the obvious thing."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+T = TypeVar("T")
+
+
+def active() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+@contextmanager
+def launched(device: torch.device) -> Iterator["Ranks"]:
+    """Join the process group that torchrun describes, if there is one."""
+    if int(os.environ.get("WORLD_SIZE", "1")) == 1:
+        yield Ranks()
+        return
+    # A rank that fails closes its sockets, which ends the others' waits at once; the timeout is for a silent one.
+    dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=timedelta(hours=2))
+    yield Ranks(dist.get_rank(), dist.get_world_size())
+    dist.destroy_process_group()
+
+
+class Ranks:
+    """This process's place among those that share a job."""
+
+    def __init__(self, rank: int = 0, count: int = 1) -> None:
+        self.rank, self.count = rank, count
+        self.leads = rank == 0
+
+    def shard(self, samples: int, rank: int | None = None) -> range:
+        """One rank's contiguous share: no sample is padded in or counted twice."""
+        rank = self.rank if rank is None else rank
+        return range(samples * rank // self.count, samples * (rank + 1) // self.count)
+
+    def decide(self, choose: Callable[[], T]) -> T:
+        """Let the leader choose, so that rounding on different devices cannot split the ranks."""
+        box: list[Any] = [choose() if self.leads else None]
+        if self.count > 1:
+            dist.broadcast_object_list(box, device=torch.device("cpu"))
+        return box[0]
+
+    def gather(self, part: T) -> list[T]:
+        """Every rank's part, on every rank."""
+        parts: list[Any] = [part] * self.count
+        if self.count > 1:
+            dist.all_gather_object(parts, part)
+        return parts

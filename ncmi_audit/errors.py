@@ -1,0 +1,28 @@
+"""The errors meant for users: a cause and a remedy, printed with no traceback."""
+
+from collections.abc import Iterable
+
+
+class AuditError(Exception):
+    """Input that cannot be used."""
+
+    def __init__(self, cause: str, remedy: str = "") -> None:
+        super().__init__(f"{cause}\n{remedy}".strip())
+        self.cause = cause
+        self.remedy = remedy
+
+
+class Unsupported(AuditError):
+    """A model lacks an optional capability, such as gradients. The cause says why."""
+
+
+def listing(items: Iterable[object], most: int = 8) -> str:
+    """Name the first few items and count the rest."""
+    names = [str(item) for item in items]
+    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest
+
+
+def brief(error: BaseException) -> str:
+    """A library's error, cut down to fit in one of ours."""
+    return " ".join(str(error).split())[:400] or type(error).__name__

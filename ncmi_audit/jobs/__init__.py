@@ -1,0 +1,1 @@
+"""One module per command, all ending on the same audit."""

@@ -1,0 +1,1 @@
+"""The mathematics: pure functions and mergeable sums, with no I/O."""

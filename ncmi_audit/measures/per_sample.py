@@ -1,0 +1,79 @@
+"""A second look at each sample, once the centroids are known: its distance, and its pull on NCMI."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ncmi_audit.measures.accumulator import LOG_FLOOR, NCMIAccumulator
+from ncmi_audit.measures.statistics import Z95, standard_error
+from ncmi_audit.record import Interval, Measures
+
+
+@dataclass
+class PerSample:
+    labels: np.ndarray
+    predicted: np.ndarray
+    confidence: np.ndarray
+    cross_entropy: np.ndarray
+    distance: np.ndarray  # KL(P_j ‖ Q_y)
+    jackknife: np.ndarray  # what n·CMI loses when the sample is left out; the mean is CMI less its bias
+    outgoing: np.ndarray  # Σ H(P_j, P_k) over the samples k of other classes
+    incoming: np.ndarray  # Σ H(P_k, P_j) over the same
+    margin: np.ndarray  # the second output's logit less the first's, for ROC AUC
+
+    @property
+    def correct(self) -> np.ndarray:
+        return self.predicted == self.labels
+
+
+def examine(chunks: Iterable[tuple[Tensor, Tensor]], accumulator: NCMIAccumulator, samples: int) -> PerSample:
+    """Go over the logits that `accumulator` has summed."""
+    sums, floored, counts = accumulator.sums["p"], accumulator.sums["floored"], accumulator.counts
+    all_sums, all_floored = sums.sum(0), floored.sum(0)
+    spread = torch.xlogy(counts, counts) - torch.xlogy(sums[:-1], sums[:-1]).sum(1)  # n_c·H(Q_c)
+    values, start = np.empty((9, samples)), 0
+    for logits, labels in chunks:
+        rows, log_p = accumulator.rows(labels), logits.double().log_softmax(1)
+        p, own, n = log_p.exp(), sums[rows], counts[rows]
+        negentropy = torch.linalg.vecdot(p, log_p.clamp(min=-1e4))
+        rest = (own - p).clamp_(min=1e-300)
+        spread_without = torch.xlogy(n - 1, n - 1) - torch.linalg.vecdot(rest, rest.log())
+        columns = [
+            labels,
+            logits.argmax(1),
+            p.amax(1),
+            -log_p.gather(1, labels[:, None])[:, 0],
+            (negentropy - torch.linalg.vecdot(p, own.clamp(min=1e-300).log_()) + n.log()).clamp(min=0),
+            negentropy + spread[rows] - spread_without,
+            torch.linalg.vecdot(p, floored[rows] - all_floored),
+            torch.linalg.vecdot(own - all_sums, log_p.clamp(min=LOG_FLOOR)),
+            (log_p[:, 1] - log_p[:, 0]).nan_to_num(),
+        ]
+        values[:, start : start + len(labels)] = torch.stack(columns).cpu().numpy()
+        start += len(labels)
+    return PerSample(values[0].astype(np.int64), values[1].astype(np.int64), *values[2:])
+
+
+def _interval(measures: Measures, influence: np.ndarray) -> Interval:
+    """Centred on the estimate. A bootstrap would sit too low, since repeated samples shrink CMI."""
+    assert measures.ncmi is not None and measures.gamma is not None
+    half = Z95 * standard_error(influence) / measures.gamma
+    return max(0.0, measures.ncmi - half), measures.ncmi + half
+
+
+def ncmi_interval(measures: Measures, samples: PerSample) -> Interval:
+    if measures.ncmi is None:
+        return None
+    pull_on_gamma = (samples.outgoing + samples.incoming) / measures.samples
+    return _interval(measures, samples.jackknife - measures.ncmi * pull_on_gamma)
+
+
+def class_ncmi_interval(measures: Measures, samples: PerSample, members: np.ndarray) -> Interval:
+    """The other classes' samples are held fixed."""
+    if measures.ncmi is None:
+        return None
+    pull_on_gamma = samples.outgoing[members] / (len(samples.labels) - len(members))
+    return _interval(measures, samples.jackknife[members] - measures.ncmi * pull_on_gamma)

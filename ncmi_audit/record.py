@@ -1,0 +1,296 @@
+"""The typed record of an audit. `audit.json` is this, and the page is drawn from nothing else."""
+
+import math
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+SCHEMA_VERSION = 1
+
+# A figure that is infinite or undefined is null.
+Number = Annotated[float | None, BeforeValidator(lambda x: x if x is not None and math.isfinite(x) else None)]
+Interval = tuple[float, float] | None
+Format = Literal["text", "count", "percent", "points", "number", "size"]
+
+
+class Part(BaseModel):
+    model_config = ConfigDict(defer_build=True)
+
+
+class Finding(Part):
+    level: Literal["problem", "warning", "note"]
+    title: str
+    detail: str = ""
+    action: str = ""
+
+
+class Table(Part):
+    title: str
+    note: str = ""
+    columns: dict[str, Format]
+    rows: list[list[str | Number]]
+
+
+class Series(Part):
+    name: str = ""
+    x: list[Number]
+    y: list[Number]
+    labels: list[str] = []
+    sizes: list[float] = []
+    line: bool = True
+
+
+class Chart(Part):
+    title: str
+    note: str = ""
+    x_label: str
+    y_label: str
+    x_format: Format = "number"
+    y_format: Format = "number"
+    log_x: bool = False
+    series: list[Series]
+
+
+class Picture(Part):
+    # Nothing but an inline image may stand here: the page must make no request.
+    images: list[Annotated[str, Field(pattern=r"^data:image/(png|jpeg);base64,[A-Za-z0-9+/=]+$")]]
+    caption: list[str]
+
+
+class Gallery(Part):
+    title: str
+    note: str = ""
+    pictures: list[Picture]
+
+
+class Exhibits(Part):
+    """Whatever a plugin wants shown, as data."""
+
+    charts: list[Chart] = []
+    tables: list[Table] = []
+    galleries: list[Gallery] = []
+
+
+class Measures(Part):
+    samples: int
+    error: float
+    error_interval: Interval = None
+    top5_error: Number = None
+    expected_error: Number = None
+    cross_entropy: Number = None  # also the bound on the expected error
+    error_bound: Number = None  # outputs × cross-entropy
+    cmi: Number = None
+    cmi_bias: Number = None
+    gamma: Number = None
+    ncmi: Number = None
+    ncmi_interval: Interval = None
+    gamma_exact: Number = None
+    ncmi_exact: Number = None
+    ncmi_fitted: Number = None
+    calibration_error: Number = None
+
+
+class ClassScores(Measures):
+    name: str
+    output: int
+    precision: Number
+    recall: float
+    confused_with: str | None
+    leans_to: list[tuple[str, float]]
+
+
+class Confusion(Part):
+    label: str
+    predicted: str
+    count: int
+    share: float
+
+
+class ReliabilityBin(Part):
+    confidence: float
+    accuracy: float
+    samples: int
+
+
+class SplitScores(Measures):
+    temperature: Number
+    calibration_error_fitted: Number
+    mean_confidence: float
+    balanced_accuracy: float
+    roc_auc: Number
+    balance_factor: float
+    collapsed: bool
+    classes: list[ClassScores]
+    confusions: list[Confusion]
+    reliability: list[ReliabilityBin]
+    worst: Gallery | None = None
+    slices: dict[str, dict[str, Measures]] = {}
+
+
+class Coefficients(Part):
+    predictor: str
+    pearson: Number = None
+    pearson_interval: Interval = None
+    spearman: Number = None
+    spearman_interval: Interval = None
+
+
+class Correlation(Part):
+    across: Literal["classes", "conditions", "samples", "models"]
+    outcome: str
+    n: int
+    ncmi: Coefficients | None = None
+    rival: Coefficients | None = None
+    reading: str
+    chart: Chart | None = None
+
+
+class ProbeRecord(Exhibits):
+    title: str
+    summary: str = ""
+    samples: int
+    scores: dict[str, Number] = {}
+
+
+class Comparison(Part):
+    """One model held against the first. `change` is in top-1 accuracy: negative is worse."""
+
+    change: float
+    change_interval: tuple[float, float]
+    mcnemar_p: float
+    broken: int
+    fixed: int
+    changed: int
+    hit_hardest: Table | None
+    flips: Gallery | None
+
+
+class Trial(Part):
+    recipe: str
+    samples: int
+    cross_entropy: Number
+    error: float
+
+
+class Preprocessing(Part):
+    settings: dict[str, Any]
+    origins: dict[str, str]
+    description: str
+    flags: str
+    trials: list[Trial] = []
+
+
+class ClassMap(Part):
+    method: str
+    outputs: dict[str, int]
+
+
+class FileRecord(Part):
+    path: str
+    bytes: int
+    sha256: str
+
+
+class ModelRecord(Part):
+    name: str
+    source: str
+    format: str
+    runtime: str
+    device: str
+    execution_provider: str | None
+    files: list[FileRecord]
+    outputs: int
+    size_bytes: int | None
+    parameters: int | None
+    macs: int | None
+    latency_ms: Number = None
+    preprocessing: Preprocessing
+    class_map: ClassMap
+    splits: dict[str, SplitScores]
+    probes: dict[str, ProbeRecord] = {}
+    correlations: list[Correlation] = []
+    comparison: Comparison | None = None
+    findings: list[Finding] = []
+
+
+class DataRecord(Part):
+    source: str
+    samples: int
+    classes: int
+    skipped: list[str] = []
+    also_in_train: int | None = None
+
+
+class Gate(Part):
+    model: str
+    name: str
+    limit: float
+    value: Number
+    passed: bool
+    text: str
+
+
+class Epoch(Part):
+    epoch: float
+    error: float
+    cmi: Number
+    gamma: Number
+    ncmi: Number
+    triangle: list[tuple[float, float, float]] = []
+
+
+class TrainingRecord(Part):
+    name: str
+    loss: str
+    settings: dict[str, Any]
+    samples: int
+    steps: int
+    monitored: int
+    history: list[Epoch]
+    triangle_classes: list[str]
+    triangle_labels: list[int]
+    reached: dict[str, Number] = {}
+
+
+class CompressionRecord(Exhibits):
+    method: str
+    summary: str
+    scores: dict[str, Number] = {}
+
+
+class Verdict(Part):
+    tone: Literal["good", "neutral", "bad"]
+    headline: str
+    detail: list[str] = []
+
+
+class Audit(Part):
+    schema_version: int = SCHEMA_VERSION
+    kind: Literal["run", "finetune", "train", "compress"]
+    created: str
+    command: str
+    settings: dict[str, Any]
+    seed: int
+    processes: int
+    versions: dict[str, str]
+    sign_off: str
+    data: dict[str, DataRecord]
+    models: list[ModelRecord]
+    verdict: Verdict | None = None
+    findings: list[Finding] = []
+    correlations: list[Correlation] = []
+    gates: list[Gate] = []
+    training: list[TrainingRecord] = []
+    compression: list[CompressionRecord] = []
+    output: str | None = None
+
+    @property
+    def passed(self) -> bool:
+        return all(gate.passed for gate in self.gates)
+
+    def attention(self) -> list[tuple[str, Finding]]:
+        """Every finding, gravest first, with its model's name where there are several models."""
+        several = len(self.models) > 1
+        found = [("", finding) for finding in self.findings]
+        found += [(model.name if several else "", finding) for model in self.models for finding in model.findings]
+        return sorted(found, key=lambda pair: ("problem", "warning", "note").index(pair[1].level))

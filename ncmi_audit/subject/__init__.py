@@ -1,0 +1,1 @@
+"""A model together with its preprocessing and class map, and how those are settled."""

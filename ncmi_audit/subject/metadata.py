@@ -1,0 +1,32 @@
+"""The metadata that a written model carries, so that it can be used again with no flags."""
+
+import json
+from typing import Any
+
+from ncmi_audit.errors import AuditError
+from ncmi_audit.settings import Preparation, parse
+
+KEY = "ncmi_audit"
+VERSION = 1
+
+
+def encode(preparation: Preparation, arch: str | None = None) -> str:
+    return json.dumps({"version": VERSION, "arch": arch} | preparation.given())
+
+
+def decode(text: Any, origin: str) -> tuple[Preparation, str | None]:
+    """The preparation, and the name of the architecture if there is one."""
+    try:
+        values = json.loads(text)
+        version, arch = values.pop("version"), values.pop("arch", None)
+    except (ValueError, TypeError, KeyError, AttributeError):
+        raise AuditError(f"The {KEY} metadata of {origin} is damaged.", "Write the model again.") from None
+    if version != VERSION:
+        raise AuditError(f"{origin} has metadata of version {version}; this release reads {VERSION}.", "Upgrade ncmi-audit.")
+    return parse(Preparation, values, f"the metadata of {origin}"), arch if isinstance(arch, str) else None
+
+
+def stamp(model: Any, preparation: Preparation) -> None:
+    """Put the metadata into an ONNX model, in place of any earlier."""
+    entry = next((entry for entry in model.metadata_props if entry.key == KEY), None) or model.metadata_props.add()
+    entry.key, entry.value = KEY, encode(preparation)

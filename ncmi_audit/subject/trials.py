@@ -1,0 +1,144 @@
+"""Trying recipes and class maps on a seeded sample, to let the evidence choose."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ncmi_audit.contracts import Split
+from ncmi_audit.data.geometry import Geometry
+from ncmi_audit.data.pixels import Pixels
+from ncmi_audit.measures.statistics import standard_error
+from ncmi_audit.record import ClassMap, Trial
+from ncmi_audit.subject.subject import Subject
+
+FIRST, MOST = 64, 2048
+_WORST_LOSS = 100.0  # what a probability of zero, or a NaN, costs a recipe
+
+
+@dataclass(frozen=True)
+class Entrant:
+    subject: Subject
+    mapping: int
+
+
+class Trials:
+    """Each subject sees the same images in the same order, and none of them twice."""
+
+    def __init__(self, split: Split, maps: list[ClassMap], seed: int) -> None:
+        self.sample = split.take(np.random.default_rng(seed).permutation(len(split))[:MOST])
+        self.maps = maps
+        self.labels = np.array([[m.outputs.get(name, 0) for name in split.classes] for m in maps])[:, self.sample.labels]
+        self._pixels: dict[Geometry, Pixels] = {}
+        self._losses: dict[Subject, np.ndarray] = {}  # maps × images
+        self._predicted: dict[Subject, np.ndarray] = {}
+
+    def sizes(self, most: int = MOST) -> Iterator[int]:
+        size, most = FIRST, min(most, len(self.sample))
+        while size < most:
+            yield size
+            size *= 2
+        yield most
+
+    def seen(self, subject: Subject) -> int:
+        return len(self._predicted.get(subject, ()))
+
+    def extend(self, subject: Subject, size: int) -> None:
+        geometry = subject.recipe.geometry
+        pixels = self._pixels.setdefault(geometry, Pixels(self.sample, geometry, keep=True))
+        for logits in subject.stream(pixels, range(self.seen(subject), min(size, len(self.sample)))):
+            self._record(subject, logits.cpu())
+
+    def _record(self, subject: Subject, logits: Tensor) -> None:
+        start = self.seen(subject)
+        labels = torch.from_numpy(self.labels[:, start : start + len(logits)])
+        losses = (-logits.log_softmax(1).gather(1, labels.T).T).nan_to_num(_WORST_LOSS).clamp(max=_WORST_LOSS)
+        self._losses[subject] = np.hstack([self._losses.get(subject, np.empty((len(self.maps), 0))), losses.numpy()])
+        self._predicted[subject] = np.hstack([self._predicted.get(subject, np.empty(0, int)), logits.argmax(1).numpy()])
+
+    def losses(self, entrant: Entrant, size: int) -> np.ndarray:
+        self.extend(entrant.subject, size)
+        return self._losses[entrant.subject][entrant.mapping, :size]
+
+    def outcomes(self, entrant: Entrant, size: int) -> tuple[np.ndarray, np.ndarray]:
+        """Labels and predictions."""
+        self.extend(entrant.subject, size)
+        return self.labels[entrant.mapping, :size], self._predicted[entrant.subject][:size]
+
+    def correct(self, entrant: Entrant, size: int) -> np.ndarray:
+        return np.equal(*self.outcomes(entrant, size)).astype(float)
+
+    def behind(self, entrant: Entrant, leader: Entrant, size: int) -> bool:
+        gap = self.losses(entrant, size) - self.losses(leader, size)
+        return bool(gap.mean() > 3 * standard_error(gap))
+
+    def race(self, entrants: list[Entrant]) -> Entrant:
+        """The lowest raw cross-entropy. The sample doubles, and those three paired standard errors behind drop out."""
+        for size in self.sizes():
+            leader = min(entrants, key=lambda entrant: round(float(self.losses(entrant, size).mean()), 6))
+            entrants = [entrant for entrant in entrants if not self.behind(entrant, leader, size)]
+            if len(entrants) == 1:
+                break
+        return leader
+
+    def gains(self, challenger: Entrant, holder: Entrant, points: float) -> float | None:
+        """The challenger's lead in accuracy, if it is real and at least `points`."""
+        for size in self.sizes(512):
+            lead = self.correct(challenger, size) - self.correct(holder, size)
+            if lead.mean() + 2 * standard_error(lead) < points:
+                return None
+            if lead.mean() >= points and lead.mean() > 3 * standard_error(lead):
+                return float(lead.mean())
+        return None
+
+    def near_chance(self, entrant: Entrant) -> bool:
+        for size in self.sizes():
+            if not near_chance(*self.outcomes(entrant, size), entrant.subject.outputs):
+                return False
+        return True
+
+    def trial(self, entrant: Entrant) -> Trial:
+        size = self.seen(entrant.subject)
+        method = f"; {self.maps[entrant.mapping].method}" if len(self.maps) > 1 else ""
+        return Trial(
+            recipe=(entrant.subject.recipe.describe() if entrant.subject.takes_images else "as saved") + method,
+            samples=size,
+            cross_entropy=self.losses(entrant, size).mean(),
+            error=1 - self.correct(entrant, size).mean(),
+        )
+
+
+def balanced_accuracy(labels: np.ndarray, predicted: np.ndarray) -> float:
+    counts = np.bincount(labels)
+    return float(np.mean(np.bincount(labels, predicted == labels)[counts > 0] / counts[counts > 0]))
+
+
+def near_chance(labels: np.ndarray, predicted: np.ndarray, outputs: int) -> bool:
+    """Judged on balanced accuracy, which always naming the largest class does not raise."""
+    present = np.unique(labels)
+    chance = np.isin(predicted, present).mean() / len(present) if len(present) > 1 else 1 / outputs
+    margin = max(0.1 * (1 - chance), 2 * math.sqrt(chance * (1 - chance) / len(labels)))
+    return bool(balanced_accuracy(labels, predicted) <= min(chance + margin, (1 + chance) / 2))
+
+
+def fit_permutation(labels: np.ndarray, predicted: np.ndarray) -> tuple[dict[int, int], float]:
+    """The relabelling that best fits the predictions, and its balanced accuracy on images it was not fitted to."""
+    from scipy.optimize import linear_sum_assignment
+
+    classes, rows = np.unique(labels, return_inverse=True)
+    outputs = np.union1d(classes, predicted)
+    columns = np.searchsorted(outputs, predicted)
+
+    def fit(part: slice) -> np.ndarray:
+        counts = 1e-3 * (classes[:, None] == outputs)  # with no evidence, a class stays where it is
+        np.add.at(counts, (rows[part], columns[part]), 1)
+        return linear_sum_assignment(counts / counts.sum(1, keepdims=True).clip(min=1), maximize=True)[1]
+
+    hits = np.empty(len(labels), bool)
+    for this, other in ((slice(0, None, 2), slice(1, None, 2)), (slice(1, None, 2), slice(0, None, 2))):
+        hits[this] = fit(other)[rows[this]] == columns[this]
+    mapping = dict(zip(classes.tolist(), outputs[fit(slice(None))].tolist(), strict=True))
+    return mapping, balanced_accuracy(labels, np.where(hits, labels, -1))

@@ -1,0 +1,70 @@
+"""Augmentation of whole batches on the device, and the choice of what suits the data."""
+
+import re
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ncmi_audit.errors import AuditError, listing
+from ncmi_audit.subject.subject import unit_pixels
+
+_SMALL_SIDE = 96
+
+
+def _draw(images: Tensor, columns: int, generator: torch.Generator) -> Tensor:
+    draws = torch.rand(len(images), columns, generator=generator, pin_memory=images.is_cuda)
+    return draws.to(images.device, non_blocking=True)
+
+
+def flip(images: Tensor, generator: torch.Generator) -> Tensor:
+    return torch.where(_draw(images, 1, generator).view(-1, 1, 1, 1) < 0.5, images.flip(3), images)
+
+
+def shift(images: Tensor, generator: torch.Generator) -> Tensor:
+    """Pad by an eighth and crop at random."""
+    count, _, height, width = images.shape
+    pad = max(1, min(height, width) // 8)
+    windows = functional.pad(images, (pad,) * 4).unfold(2, height, 1).unfold(3, width, 1)
+    top, left = (_draw(images, 2, generator) * (2 * pad + 1)).long().unbind(1)
+    return windows[torch.arange(count, device=images.device), :, top, left]
+
+
+def zoom(images: Tensor, generator: torch.Generator) -> Tensor:
+    """A random crop of 35 to 100 % of the area, scaled back up."""
+    draws = _draw(images, 4, generator)
+    side, aspect = (0.35 + 0.65 * draws[:, :1]).sqrt(), (4 / 3) ** (draws[:, 1:2] - 0.5)
+    extent = torch.cat([side * aspect, side / aspect], 1).clamp(max=1)
+    theta = torch.cat([extent.diag_embed(), ((2 * draws[:, 2:] - 1) * (1 - extent))[:, :, None]], 2)
+    grid = functional.affine_grid(theta, list(images.shape), align_corners=False)
+    return functional.grid_sample(unit_pixels(images), grid, padding_mode="border", align_corners=False)
+
+
+AUGMENTATIONS = {"shift": shift, "zoom": zoom, "flip": flip}
+
+
+def augment(images: Tensor, names: list[str], generator: torch.Generator) -> Tensor:
+    for name in names:
+        images = AUGMENTATIONS[name](images, generator)
+    return images
+
+
+def choose(
+    asked: list[str] | None, images: Tensor, classes: list[str], accuracy: Callable[[Tensor], float] | None
+) -> list[str]:
+    """What was asked for; else what leaves the classes' meaning, and a trained model's `accuracy`, alone."""
+    if asked is not None:
+        if unknown := set(asked) - {*AUGMENTATIONS, "none"}:
+            raise AuditError(f"There is no augmentation {listing(unknown)}.", "Choose from none, shift, zoom, flip.")
+        return [name for name in asked if name != "none"]
+    names = ["shift" if max(images.shape[2:]) <= _SMALL_SIDE else "zoom"]
+    symbols = all(len(name) == 1 or re.fullmatch(r"(digit|letter)?[ _]?(\d+|\w)", name, re.I) for name in classes)
+    sided = any(re.search(r"(?<![a-z])(left|right)", name, re.I) for name in classes)
+    grey = bool((images == images[:, :1]).all())  # most often writing or a scan, where sides matter
+    if not (symbols or sided or grey):
+        names.append("flip")
+    if accuracy is None:
+        return names
+    plain, generator = accuracy(images), torch.Generator().manual_seed(0)
+    return [name for name in names if accuracy(augment(images, [name], generator)) >= 0.9 * plain]

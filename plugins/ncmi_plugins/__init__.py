@@ -1,0 +1,1 @@
+"""Built-in plugins: everything that knows a file format or a technique."""

@@ -1,0 +1,133 @@
+"""PyTorch files: weights with an architecture, or, on trust, whole programs."""
+
+import argparse
+import pickle
+import re
+import types
+import warnings
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path, PosixPath
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ncmi_audit import limits
+from ncmi_audit.contracts import Model
+from ncmi_audit.errors import AuditError, brief
+from ncmi_audit.settings import ModelOptions
+from ncmi_audit.subject import metadata
+from ncmi_plugins.models.builders import build_with, builders, lookalike, unknown_architecture
+from ncmi_plugins.models.stated import from_sidecars, read_json, refuse_lfs_pointer
+from ncmi_plugins.models.torch_model import GRAPH_KEY, TorchModel
+
+_SUFFIXES = (".pt", ".pth", ".th", ".ckpt", ".safetensors", ".bin", ".tar", ".pt2", ".ts", ".torchscript")
+_NESTS = ("state_dict", "model", "model_state_dict", "model_state", "net", "network", "weights", "module")
+_NUMPY_SCALAR = np.float64(0).__reduce__()[0]
+# Plain data that training scripts save beside their weights.
+_HARMLESS: list[Any] = [
+    argparse.Namespace, types.SimpleNamespace, PosixPath, np.dtype, _NUMPY_SCALAR, (_NUMPY_SCALAR, "numpy.core.multiarray.scalar"),
+    *(type(np.dtype(name)) for name in ("float32", "float64", "int32", "int64")),
+]  # fmt: skip
+
+
+def _needs_trust(path: Path, what: str) -> AuditError:
+    return AuditError(
+        f"{path} {what}, and loading that can run any code.",
+        "If you trust where it came from, pass --trust. Otherwise ask for a state dict or an ONNX file.",
+    )
+
+
+def _read(path: Path, trust: bool, device: torch.device) -> Any:
+    if path.suffix.lower() == ".safetensors":
+        from safetensors import safe_open
+
+        with safe_open(path, "pt") as file:
+            tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118  not a dict
+            extras = {GRAPH_KEY: tensors.pop(GRAPH_KEY, None), metadata.KEY: (file.metadata() or {}).get(metadata.KEY)}
+        return {"state_dict": tensors} | extras
+    members = zipfile.ZipFile(path).namelist() if zipfile.is_zipfile(path) else []
+    scripted = any(name.endswith("/constants.pkl") for name in members)
+    if scripted or path.suffix.lower() == ".pt2":
+        if not trust:
+            raise _needs_trust(path, "is a TorchScript program" if scripted else "is an exported program")
+        return torch.jit.load(path, device) if scripted else torch.export.load(path).module()
+    try:
+        with torch.serialization.safe_globals(_HARMLESS):
+            return torch.load(path, "cpu", weights_only=not trust)
+    except pickle.UnpicklingError as error:
+        if found := re.search(r"GLOBAL (\S+)", str(error)):
+            raise _needs_trust(path, f"holds pickled objects ({found[1]})") from None
+        raise ValueError("it is not a PyTorch file") from None
+
+
+def _unnest(saved: Any) -> nn.Module | dict[str, Tensor] | None:
+    if isinstance(saved, nn.Module):
+        return saved.module if isinstance(saved, nn.DataParallel) else saved
+    if not isinstance(saved, Mapping):
+        return None
+    for key in _NESTS:
+        if (inner := _unnest(saved.get(key))) is not None:
+            return inner
+    return dict(saved) if saved and all(isinstance(value, Tensor) for value in saved.values()) else None
+
+
+def _from_embedded_graph(graph: Tensor) -> nn.Module:
+    import onnx
+
+    from ncmi_plugins.onnx_graph.executor import GraphModule
+
+    model = onnx.load_from_string(graph.numpy().tobytes())
+    if any(tensor.external_data for tensor in model.graph.initializer):
+        raise AuditError("The checkpoint's graph refers to other files.", "Pass --arch.")
+    return GraphModule(model, model.graph.output[0].name)
+
+
+class CheckpointLoader:
+    """A state dict with --arch; with --trust, a pickled module, TorchScript or .pt2."""
+
+    def accepts(self, source: str) -> bool:
+        return source.lower().endswith(_SUFFIXES) or bool(re.fullmatch(r"new:\d+", source))
+
+    def load(self, source: str, options: ModelOptions, device: torch.device) -> Model:
+        if source.startswith("new:"):
+            if (builder := next(builders(options.arch or ""), None)) is None:
+                raise unknown_architecture(options.arch or "")
+            network = builder.make(int(source[4:]), 1 if options.color == "grey" else 3)
+            return TorchModel(network, options, device, builder.name, usual_size=builder.size)
+        path = Path(source)
+        refuse_lfs_pointer(path)
+        limits.check_size(path, limits.CHECKPOINT_BYTES, "Save the weights alone, without the optimiser's state.")
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                saved = _read(path, options.trust, device)
+        except AuditError:
+            raise
+        except Exception as error:  # unpickling fails in any way it likes
+            raise AuditError(f"{path} cannot be read: {brief(error)}", "Save or download it again.") from error
+        if (content := _unnest(saved)) is None:
+            raise AuditError(f"{path} holds no state dict.", "Save one with torch.save(model.state_dict(), path).")
+        extras = saved if isinstance(saved, Mapping) else {}
+        stated, arch = from_sidecars(path.parent), options.arch
+        if extras.get(metadata.KEY):
+            preparation, saved_arch = metadata.decode(extras[metadata.KEY], source)
+            stated = {"checkpoint metadata": preparation} | stated
+        else:
+            saved_arch = f"timm:{read_json(path.parent / 'config.json').get('architecture')}"
+        # A file may name a library's architecture, never code.
+        if not arch and saved_arch and re.fullmatch(r"(builtin|torchvision|timm):(?!None$)[\w.-]+", saved_arch):
+            arch = saved_arch
+        if isinstance(content, nn.Module):
+            return TorchModel(content, options, device, files=[path], stated=stated)
+        if arch:
+            network, builder = build_with(arch, content)
+            return TorchModel(network, options, device, builder.name, files=[path], stated=stated, usual_size=builder.size)
+        if isinstance(extras.get(GRAPH_KEY), Tensor):
+            return TorchModel(_from_embedded_graph(extras[GRAPH_KEY]), options, device, files=[path], stated=stated)
+        hint = f" Its keys are those of --arch {name}." if (name := lookalike(content)) else ""
+        raise AuditError(
+            f"{path} holds weights but no architecture.",
+            f"Pass --arch with a built-in, torchvision or timm name, or file.py:function.{hint}",
+        )

@@ -1,0 +1,103 @@
+"""Outputs saved from any runtime, standing in for the model that gave them."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ncmi_audit.contracts import Model, ModelFacts
+from ncmi_audit.data.arrays import read_archive
+from ncmi_audit.data.tables import PathIndex, name_key, read_rows
+from ncmi_audit.errors import AuditError, listing
+from ncmi_audit.settings import ModelOptions, Preparation
+from ncmi_plugins.models.stated import refuse_lfs_pointer
+
+_NAME_KEYS = ("files", "filenames", "file_names", "names", "paths", "ids")
+_CLASS_KEYS = ("classes", "class_names")
+_NOT_SCORES = {"label", "target", "class", "prediction", "predicted", "pred", "index", ""}
+_LAYOUT = "Give each row a file name and then one score per class."
+Contents = tuple[list[str], np.ndarray, list[str] | None]
+
+
+def _from_npz(path: Path, options: ModelOptions) -> Contents:
+    arrays = read_archive(path)
+    tables = [key for key, array in arrays.items() if array.ndim == 2 and array.dtype.kind in "fiu"]
+    wanted = options.output_name or ("logits" if "logits" in tables or len(tables) != 1 else tables[0])
+    texts = [key for key, array in arrays.items() if array.dtype.kind in "US" and key not in _CLASS_KEYS]
+    names = next((key for key in _NAME_KEYS if key in arrays), texts[0] if len(texts) == 1 else None)
+    if wanted not in tables or names is None or len(arrays[names]) != len(arrays[wanted]):
+        raise AuditError(
+            f"{path} holds {listing(f'{key} {array.shape}' for key, array in arrays.items())}.",
+            "Save numpy.savez(path, files=names, logits=scores), with a row of scores for each name.",
+        )
+    classes = next((arrays[key].astype(str).tolist() for key in _CLASS_KEYS if key in arrays), None)
+    return [n.decode(errors="replace") if isinstance(n, bytes) else str(n) for n in arrays[names].tolist()], arrays[wanted], classes
+
+
+def _number(cell: str) -> float | None:
+    try:
+        return float(cell.replace(",", ".").replace("−", "-"))
+    except ValueError:
+        return None
+
+
+def _from_table(path: Path) -> Contents:
+    rows = list(read_rows(path))
+    width = max(map(len, rows), default=0)
+    notes = [row for row in rows if len(row) < min(2, width) or (len(row) < width and _number(row[-1]) is None)]
+    rows = [row for row in rows if row not in notes]
+    if width < 2 or len(rows) < 2:
+        raise AuditError(f"{path} is not a table of scores.", _LAYOUT)
+    if ragged := [row[0] for row in rows if len(row) != width]:
+        raise AuditError(f"In {path}, some rows have fewer cells than others: {listing(ragged)}.", _LAYOUT)
+    first = rows[0]
+    key = next((place for place, cell in enumerate(rows[-1]) if _number(cell) is None), 0)
+    headed = any(_number(cell) is None for cell in first[key + 1 :]) or first[key + 1 :] == list(map(str, range(width - key - 1)))
+    columns = [place for place in range(key + 1, width) if not (headed and name_key(first[place]) in _NOT_SCORES)]
+    rows = [row for row in rows if not (headed and row == first)]
+    scores = np.empty((len(rows), len(columns)), np.float32)
+    for place, row in enumerate(rows):
+        if None in (values := [_number(row[column]) for column in columns]):
+            raise AuditError(f"In {path}, the row of {row[key]} has {row[columns[values.index(None)]]!r} for a score.", _LAYOUT)
+        scores[place] = values
+    headings = [first[column] for column in columns]
+    generic = len({re.sub(r"\d+$", "", heading) for heading in headings}) == 1 and headings == sorted(headings, key=lambda h: (len(h), h))
+    return [row[key] for row in rows], scores, headings if headed and not generic else None
+
+
+class SavedLogits(Model):
+    def __init__(self, path: Path, options: ModelOptions) -> None:
+        self._path = path
+        names, self._scores, classes = _from_npz(path, options) if path.suffix.lower() == ".npz" else _from_table(path)
+        if len(set(names)) < len(names):
+            distinct, counts = np.unique(names, return_counts=True)
+            raise AuditError(f"{path} repeats {listing(distinct[counts > 1])}.", "Name each file once, with its folder if need be.")
+        self._index = PathIndex(names)
+        self._claimed: dict[int, str] = {}
+        stated = {path.name: Preparation(classes=classes)} if classes else {}
+        self.facts = ModelFacts(format="saved logits", runtime="saved elsewhere", files=[path], stated=stated)
+
+    def lookup(self, ids: Sequence[str]) -> Tensor:
+        found = [self._index.find(name) for name in ids]
+        if strays := [name for name, rows in zip(ids, found, strict=True) if len(rows) != 1]:
+            raise AuditError(f"{self._path} has no row, or several, for {listing(strays)}.", "Key the rows by path within the split.")
+        for name, (row,) in zip(ids, found, strict=True):
+            if self._claimed.setdefault(row, name) != name:
+                raise AuditError(
+                    f"One row of {self._path} matches both {self._claimed[row]} and {name}.", "Key the rows by path within the split."
+                )
+        return torch.from_numpy(self._scores[[row for (row,) in found]].astype(np.float32))
+
+
+class SavedLogitsLoader:
+    """An .npz or CSV file of logits or probabilities, keyed by file name."""
+
+    def accepts(self, source: str) -> bool:
+        return source.lower().endswith((".npz", ".csv", ".tsv"))
+
+    def load(self, source: str, options: ModelOptions, device: torch.device) -> Model:
+        refuse_lfs_pointer(Path(source))
+        return SavedLogits(Path(source), options)

@@ -1,0 +1,1 @@
+"""ONNX library for the built-in plugins: graph surgery, sessions, export and the torch executor."""
