@@ -110,6 +110,11 @@ class Model(Protocol):
         """Multiply-accumulate operations for one image."""
         return None
 
+    def bare_call(self, example: Tensor) -> Callable[[], object]:
+        """Runs one image and waits for the result, with as little else as can be: this is what latency times."""
+        image = example[:1].to(self.facts.device)
+        return torch.no_grad()(lambda: self(image).cpu())
+
     def differentiable(self, example: Tensor, device: torch.device) -> Callable[[Tensor], Tensor]:
         raise Unsupported(f"a model in {self.facts.format} format gives no gradients")
 

@@ -1,6 +1,7 @@
 """Working as one of several processes under torchrun. Alone, every function here does the obvious thing."""
 
 import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -8,6 +9,8 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+
+from ncmi_audit.errors import AuditError
 
 T = TypeVar("T")
 
@@ -24,7 +27,12 @@ def launched(device: torch.device) -> Iterator["Ranks"]:
         return
     # A rank that fails closes its sockets, which ends the others' waits at once; the timeout is for a silent one.
     dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=timedelta(hours=2))
-    yield Ranks(dist.get_rank(), dist.get_world_size())
+    try:
+        yield Ranks(dist.get_rank(), dist.get_world_size())
+    except RuntimeError as error:
+        if not re.search(r"(closed|reset) by peer|Broken pipe", str(error)):
+            raise
+        raise AuditError("Another process of this job has failed.", "Its own message gives the cause.") from None
     dist.destroy_process_group()
 
 

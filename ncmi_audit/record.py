@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 SCHEMA_VERSION = 1
+DETECTED = "tried on the data"  # the origin of a setting that nothing stated
 
 # A figure that is infinite or undefined is null.
 Number = Annotated[float | None, BeforeValidator(lambda x: x if x is not None and math.isfinite(x) else None)]
@@ -178,6 +179,10 @@ class Preprocessing(Part):
     description: str
     flags: str
     trials: list[Trial] = []
+
+    @property
+    def worked_out(self) -> bool:
+        return self.origins.get("mean") == DETECTED
 
 
 class ClassMap(Part):

@@ -2,6 +2,7 @@
 
 import re
 import tomllib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
 
@@ -106,7 +107,7 @@ class DataOptions(Options):
 
 
 class RunOptions(Options):
-    probes: Names | None = option("The probes to run. [default: all built-in ones]", "none|NAME,...")
+    probes: Names | None = option("The probes to run. [default: all that are installed]", "none|NAME,...")
     probe_samples: Count | None = option("Images to probe. [default: 1,000, fewer for costly models]", "N")
     pgd_steps: Count = option("PGD steps at each ε.", "N", 10)
     device: Literal["auto", "cpu", "cuda"] = option("Where models run.", default="auto")
@@ -138,7 +139,8 @@ class Training(Options):
     loss_options: Annotated[dict[str, Weight], BeforeValidator(_as_pairs)] = option(
         "The other losses' constants.", "NAME=X,...", {}
     )
-    teacher: str | None = option("Distil from this model as well.", "MODEL")
+    teacher: str | None = option("Distil from this model as well. [default: the original, in finetune]", "MODEL")
+    teacher_arch: str | None = option("As --arch, for the teacher.", "NAME")
     distil: Literal["classic", "ttm"] = option("Soften both models, or only the teacher.", default="classic")
     distil_temperature: Positive = option("The distillation temperature.", "T", 4.0)
     distil_weight: Weight | None = option("The distillation term's weight; 0 turns it off. [default: 1]", "X")
@@ -167,15 +169,23 @@ class Settings(ModelOptions, DataOptions, RunOptions, Gates, Training, Compressi
 
     models: list[ModelEntry] = []
     _from_config: frozenset[str] = frozenset()
+    _teacher_table: dict[str, Any] = {}
 
     def origin(self, name: str) -> str:
         return "config file" if name in self._from_config else "flags"
 
-    def entry(self, source: str) -> ModelEntry:
-        """The options of one model: its own table over those for all models."""
+    def entry(self, source: str, **own: Any) -> ModelEntry:
+        """The options of one model: its own over those for all models."""
         shared = {name: value for name, value in self.given().items() if name in ModelOptions.model_fields}
-        own = next((m.given() for m in self.models if Path(m.source).resolve() == Path(source).resolve()), {})
         return ModelEntry(**shared | own | {"source": source})
+
+    def teacher_entry(self) -> ModelEntry:
+        """The flags for preprocessing describe the student; the teacher has its own table, or is worked out."""
+        shared = {"arch": self.teacher_arch, "trust": self.trust, "classes": self.classes, "source": self.teacher}
+        return ModelEntry(**shared | self._teacher_table)
+
+    def entries(self) -> list[ModelEntry]:
+        return [self.entry(**model.given()) for model in self.models]
 
 
 AnyOptions = TypeVar("AnyOptions", bound=Options)
@@ -194,7 +204,19 @@ def parse(kind: type[AnyOptions], values: dict[str, Any], origin: str) -> AnyOpt
         raise AuditError(f"In {origin}: {text}.", "`ncmi-audit COMMAND --help` lists the settings.") from None
 
 
-_PATH_KEYS = {"data", "labels", "out", "train", "output", "classes", "source", "teacher", "arch", "preprocess"}
+_PATH_KEYS = {
+    "data",
+    "labels",
+    "out",
+    "train",
+    "output",
+    "classes",
+    "source",
+    "teacher",
+    "arch",
+    "teacher_arch",
+    "preprocess",
+}
 
 
 def _anchored(table: dict[str, Any], folder: Path) -> dict[str, Any]:
@@ -202,7 +224,7 @@ def _anchored(table: dict[str, Any], folder: Path) -> dict[str, Any]:
     values = {key.replace("-", "_"): value for key, value in table.items()}
     for key in _PATH_KEYS & values.keys():
         text = values[key]
-        if not isinstance(text, str) or re.match(r"\w{2,}:", text) or (key == "arch" and ".py:" not in text):
+        if not isinstance(text, str) or re.match(r"\w{2,}:", text) or (key.endswith("arch") and ".py:" not in text):
             continue
         if re.search(r"[\x00-\x1f]", text):
             raise AuditError(
@@ -226,9 +248,21 @@ def read_config(path: Path) -> dict[str, Any]:
     return parse(Settings, values, str(path)).model_dump(exclude_unset=True)
 
 
-def combine(config: dict[str, Any], flags: dict[str, Any]) -> Settings:
-    """Flags win over the config, its [[models]] tables included."""
-    models = [{k: v for k, v in entry.items() if k not in flags} for entry in config.get("models", [])]
+def table_of(config: dict[str, Any], source: str) -> dict[str, Any]:
+    """What the config says of one model."""
+    tables = (
+        m
+        for m in config.get("models", [])
+        if m["source"] == source or Path(m["source"]).resolve() == Path(source).resolve()
+    )
+    return next(tables, {}) | {"source": source}
+
+
+def combine(config: dict[str, Any], flags: dict[str, Any], sources: Sequence[str] = ()) -> Settings:
+    """Flags win over the config, its [[models]] tables included. `sources` replace the config's list of models."""
+    tables = [table_of(config, source) for source in sources] or config.get("models", [])
+    models = [{name: value for name, value in table.items() if name not in flags} for table in tables]
     settings = parse(Settings, config | flags | {"models": models}, "the options")
     settings._from_config = frozenset(set(config).union(*models) - set(flags))
+    settings._teacher_table = table_of(config, settings.teacher) if settings.teacher else {}
     return settings

@@ -1,1 +1,1 @@
-"""What the scores mean: probes, correlations, comparisons, gates and findings."""
+"""From scores to conclusions: probes, correlations, comparisons, findings, gates and verdicts."""

@@ -38,7 +38,8 @@ def unreadable(split: Split) -> list[int]:
 class UnreadableImage(AuditError):
     """Whoever holds the whole split catches this and lists every such file."""
 
-    def __init__(self, names: list[str]) -> None:
+    def __init__(self, names: list[str], split_source: str = "") -> None:
+        self.split_source = split_source
         super().__init__(
             f"{len(names):,} image(s) are truncated or cannot be decoded: {listing(names, 20)}.",
             "Repair or remove them, or pass --skip-unreadable to leave them out.",
@@ -47,7 +48,7 @@ class UnreadableImage(AuditError):
 
 def picture(split: Split, index: int) -> Image.Image | np.ndarray:
     if (opened := _try_picture(split, index)) is None:
-        raise UnreadableImage([split.ids[index]])
+        raise UnreadableImage([split.ids[index]], split.source)
     return opened
 
 
@@ -62,6 +63,11 @@ class Pixels:
         self.split, self.geometry = split, geometry
         self._keep = keep and len(split) * 3 * geometry.size[0] * geometry.size[1] <= CACHE_BYTES
         self._kept: dict[int, np.ndarray] = {}
+
+    def take(self, indices: np.ndarray) -> "Pixels":
+        part = Pixels(self.split.take(indices), self.geometry, self._keep)
+        part._kept = {new: self._kept[old] for new, old in enumerate(indices.tolist()) if old in self._kept}
+        return part
 
     def one(self, index: int) -> np.ndarray:
         if (pixels := self._kept.get(index)) is None:

@@ -1,1 +1,1 @@
-"""One module per command, all ending on the same audit."""
+"""The commands' work: each makes its subjects, and all then go down the same road to a report."""

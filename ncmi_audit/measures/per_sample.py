@@ -64,11 +64,18 @@ def _interval(measures: Measures, influence: np.ndarray) -> Interval:
     return max(0.0, measures.ncmi - half), measures.ncmi + half
 
 
+def _influence(measures: Measures, samples: PerSample) -> np.ndarray:
+    """Each sample's pull on NCMI, times Γ."""
+    return samples.jackknife - (measures.ncmi or 0) * (samples.outgoing + samples.incoming) / measures.samples
+
+
 def ncmi_interval(measures: Measures, samples: PerSample) -> Interval:
-    if measures.ncmi is None:
-        return None
-    pull_on_gamma = (samples.outgoing + samples.incoming) / measures.samples
-    return _interval(measures, samples.jackknife - measures.ncmi * pull_on_gamma)
+    return None if measures.ncmi is None else _interval(measures, _influence(measures, samples))
+
+
+def paired_ncmi_margin(first: Measures, its: PerSample, second: Measures, theirs: PerSample) -> float:
+    """Half the 95 % interval on the difference in NCMI between two models that saw the same samples."""
+    return Z95 * standard_error(_influence(first, its) / first.gamma - _influence(second, theirs) / second.gamma)
 
 
 def class_ncmi_interval(measures: Measures, samples: PerSample, members: np.ndarray) -> Interval:

@@ -21,7 +21,9 @@ def picture_of(scored: Scored, index: int, *caption: str) -> Picture:
     return Picture(images=[thumbnail(scored.pixels.one(index))], caption=[*caption, scored.pixels.split.ids[index]])
 
 
-def _at_temperature(scored: Scored, temperature: float | None) -> tuple[float | None, dict[int, float | None], float | None]:
+def _at_temperature(
+    scored: Scored, temperature: float | None
+) -> tuple[float | None, dict[int, float | None], float | None]:
     """NCMI, NCMI by class, and the calibration error, with the logits divided by the temperature."""
     if temperature is None:
         return None, {}, None
@@ -109,7 +111,7 @@ def check_slices(column: str, values: list[str]) -> None:
         raise AuditError(f"The column {column} has {count:,} values; the limit is {limits.SLICES:,}.", "Group them.")
 
 
-def describe(scored: Scored, slice_by: list[str]) -> SplitScores:
+def describe(scored: Scored, slice_by: list[str], pictures: bool) -> SplitScores:
     measures, samples = scored.sums.compute(), scored.samples
     # With no mistake to pull the other way, cross-entropy falls for ever as the temperature does.
     temperature = fit_temperature(scored.chunks) if measures.error else None
@@ -137,6 +139,6 @@ def describe(scored: Scored, slice_by: list[str]) -> SplitScores:
         classes=_classes(scored, fitted_by_class, confusions),
         confusions=confusions,
         reliability=reliability(samples.confidence, samples.correct),
-        worst=_worst(scored),
+        worst=_worst(scored) if pictures else None,
         slices={name: _slices(scored, name) for name in slice_by if name in scored.pixels.split.columns},
     )

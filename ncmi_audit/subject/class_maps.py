@@ -12,7 +12,9 @@ REMEDY = "Pass --classes FILE with one class name a line, in the order of the mo
 
 def informative(names: list[str] | None) -> bool:
     """Placeholders such as LABEL_0, LABEL_1 name nothing."""
-    return bool(names) and not all(re.fullmatch(rf"(label|class)[ _]?{i}", n.lower()) for i, n in enumerate(names or []))
+    return bool(names) and not all(
+        re.fullmatch(rf"(label|class)[ _]?{i}", n.lower()) for i, n in enumerate(names or [])
+    )
 
 
 def match_names(classes: list[str], names: list[str]) -> dict[str, int]:

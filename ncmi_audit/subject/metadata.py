@@ -22,7 +22,9 @@ def decode(text: Any, origin: str) -> tuple[Preparation, str | None]:
     except (ValueError, TypeError, KeyError, AttributeError):
         raise AuditError(f"The {KEY} metadata of {origin} is damaged.", "Write the model again.") from None
     if version != VERSION:
-        raise AuditError(f"{origin} has metadata of version {version}; this release reads {VERSION}.", "Upgrade ncmi-audit.")
+        raise AuditError(
+            f"{origin} has metadata of version {version}; this release reads {VERSION}.", "Upgrade ncmi-audit."
+        )
     return parse(Preparation, values, f"the metadata of {origin}"), arch if isinstance(arch, str) else None
 
 

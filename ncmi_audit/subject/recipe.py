@@ -22,7 +22,12 @@ _USUAL: list[Normalisation] = [
     ("Caffe BGR", (103.939 / 255, 116.779 / 255, 123.68 / 255), _RAW, True),
 ]
 # Not CIFAR-10's true std, but the one that much training code uses.
-_CIFAR: Normalisation = ("the customary CIFAR-10 mean and std", (0.4914, 0.4822, 0.4465), (0.2023, 0.1994, 0.201), False)
+_CIFAR: Normalisation = (
+    "the customary CIFAR-10 mean and std",
+    (0.4914, 0.4822, 0.4465),
+    (0.2023, 0.1994, 0.201),
+    False,
+)
 _LARGEST_NATIVE_SIDE = 512
 
 

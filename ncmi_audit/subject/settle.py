@@ -14,14 +14,14 @@ from ncmi_audit.data.geometry import Geometry
 from ncmi_audit.data.pixels import Pixels, picture
 from ncmi_audit.data.user_code import user_preprocessing
 from ncmi_audit.errors import AuditError, listing
-from ncmi_audit.record import ClassMap, Finding, Preprocessing
+from ncmi_audit.record import DETECTED, ClassMap, Finding, Preprocessing
 from ncmi_audit.settings import ModelEntry, Preparation, Settings
 from ncmi_audit.subject.class_maps import REMEDY, class_maps, informative, output_names
 from ncmi_audit.subject.recipe import Recipe, as_flags, recipes
 from ncmi_audit.subject.subject import ModelFailure, Subject
 from ncmi_audit.subject.trials import FIRST, Entrant, Trials, balanced_accuracy, fit_permutation
 
-DETECTED, BASELINE = "tried on the data", "the first model"
+BASELINE = "the first model"
 _FAR_WORSE = 0.10
 _THUMBNAILS = Recipe(Geometry((48, 48)))
 
@@ -167,7 +167,10 @@ def _choose(trials: Trials, subjects: list[Subject], inherited: Subject | None, 
         # A copy of the first model must be judged on the same inputs, unless they plainly are not its own.
         heir = trials.race([entrant for entrant in entrants if entrant.subject is inherited])
         size = trials.seen(inherited)
-        better = trials.behind(heir, chosen, size) and trials.correct(chosen, size).mean() > trials.correct(heir, size).mean()
+        better = (
+            trials.behind(heir, chosen, size)
+            and trials.correct(chosen, size).mean() > trials.correct(heir, size).mean()
+        )
         if not better or trials.near_chance(chosen):
             chosen = heir
     lost = trials.near_chance(chosen)
@@ -211,7 +214,9 @@ def settle(
                 candidates, inherited = list(dict.fromkeys([first, *candidates])), first
         subjects = _runnable(blank, candidates, split)
     outputs, probabilities = _read_outputs(subjects[0], split, stated.get("outputs"))
-    subjects = [replace(s, outputs=outputs, probabilities=probabilities, batch_size=settings.batch_size or 0) for s in subjects]
+    subjects = [
+        replace(s, outputs=outputs, probabilities=probabilities, batch_size=settings.batch_size or 0) for s in subjects
+    ]
 
     classes = list(dict.fromkeys(name for each in splits for name in each.classes))
     present = [split.classes[label] for label in np.unique(split.labels)]
@@ -220,7 +225,10 @@ def settle(
     if isinstance(names, Path):
         names, origin = read_class_list(names, outputs, classes), str(names)
     if baseline and baseline.outputs == outputs and not informative(names):
-        maps, names = [ClassMap(method="as for the first model", outputs=baseline.class_map.outputs)], baseline.output_names
+        maps, names = (
+            [ClassMap(method="as for the first model", outputs=baseline.class_map.outputs)],
+            baseline.output_names,
+        )
         maps += [m for m in _other_maps(classes, present, split.ordered, outputs) if m.outputs != maps[0].outputs]
     else:
         maps = class_maps(classes, present, split.ordered, outputs, names, origin)
@@ -235,7 +243,9 @@ def settle(
     pinned = subject.recipe.settings() if subject.takes_images else {}
     pinned["outputs"] = "probabilities" if probabilities else "logits"
     worked_out = BASELINE if subject is heir else DETECTED
-    tried = [Entrant(s, index) for s in subjects for index in range(len(maps)) if s is subject or index == chosen.mapping]
+    tried = [
+        Entrant(s, index) for s in subjects for index in range(len(maps)) if s is subject or index == chosen.mapping
+    ]
     tried.sort(key=lambda entrant: (entrant != chosen, -trials.seen(entrant.subject), trials.trial(entrant).error))
     subject.preprocessing = Preprocessing(
         settings=pinned,
@@ -245,7 +255,9 @@ def settle(
         trials=[trials.trial(entrant) for entrant in tried] if len(tried) > 1 else [],
     )
     if subject.takes_images:
-        subject.example = subject.normalise(Pixels(trials.sample, subject.recipe.geometry).batch(np.arange(4) % len(trials.sample)))
+        subject.example = subject.normalise(
+            Pixels(trials.sample, subject.recipe.geometry).batch(np.arange(4) % len(trials.sample))
+        )
         if "mean" in stated:
             geometry = subject.recipe.geometry
             free = {k: v for k, v in pinned.items() if k not in ("mean", "std", "color")} | {"size": geometry.size}

@@ -61,7 +61,9 @@ class Subject:
     def normalise(self, images: Tensor) -> Tensor:
         """The model's input, on the device that `images` is on."""
         if images.device not in self._constants:
-            mean, std = (torch.tensor(v, device=images.device).view(-1, 1, 1) for v in (self.recipe.mean, self.recipe.std))
+            mean, std = (
+                torch.tensor(v, device=images.device).view(-1, 1, 1) for v in (self.recipe.mean, self.recipe.std)
+            )
             self._constants[images.device] = mean, std
         mean, std = self._constants[images.device]
         inputs = images.flip(1) if self.recipe.bgr else images

@@ -31,7 +31,9 @@ class Trials:
     def __init__(self, split: Split, maps: list[ClassMap], seed: int) -> None:
         self.sample = split.take(np.random.default_rng(seed).permutation(len(split))[:MOST])
         self.maps = maps
-        self.labels = np.array([[m.outputs.get(name, 0) for name in split.classes] for m in maps])[:, self.sample.labels]
+        self.labels = np.array([[m.outputs.get(name, 0) for name in split.classes] for m in maps])[
+            :, self.sample.labels
+        ]
         self._pixels: dict[Geometry, Pixels] = {}
         self._losses: dict[Subject, np.ndarray] = {}  # maps × images
         self._predicted: dict[Subject, np.ndarray] = {}

@@ -48,7 +48,9 @@ class CMICLoss(nn.Module):
     lam: Tensor
     running: Tensor  # decayed sums of CMI and of floored Γ
 
-    def __init__(self, num_classes: int, lam: float = 0.1, beta: float = 0.05, target_ncmi: float | None = None) -> None:
+    def __init__(
+        self, num_classes: int, lam: float = 0.1, beta: float = 0.05, target_ncmi: float | None = None
+    ) -> None:
         super().__init__()
         if lam < 0 or beta < 0:
             raise AuditError("λ and β cannot be negative.", "The loss is CE + λ·CMI − β·Γ.")

@@ -42,12 +42,12 @@ class Course:
     teacher: Teacher | None
     device: torch.device
     ranks: Ranks
-    checkpoint: Path
 
 
 class Trainer:
-    def __init__(self, network: nn.Module, head: nn.Linear | None, course: Course) -> None:
-        self.course, settings, device = course, course.settings, course.device
+    def __init__(self, network: nn.Module, head: nn.Linear | None, course: Course, checkpoint: Path) -> None:
+        self.course, self.checkpoint = course, checkpoint
+        settings, device = course.settings, course.device
         self.labels = course.student.labels(course.pixels.split)
         self.plan = make_plan(settings, course.start, network, len(self.labels))
         if self.plan.batch_size < 2 * course.ranks.count:
@@ -93,7 +93,10 @@ class Trainer:
         size = min(30 * len(np.unique(self.labels)), 10 * self.plan.steps * self.plan.batch_size, 10_000)
         parts = batched(balanced_subset(self.labels, size, self.course.settings.seed), 256)
         for indices, images in zip(parts, self.course.pixels.stream(parts), strict=True):
-            yield self.predict(images).to(self.course.device), torch.from_numpy(self.labels[indices]).to(self.course.device)
+            yield (
+                self.predict(images).to(self.course.device),
+                torch.from_numpy(self.labels[indices]).to(self.course.device),
+            )
 
     def _batches(self, first: int) -> Iterator[np.ndarray]:
         """This rank's share of each remaining step's images."""
@@ -140,7 +143,11 @@ class Trainer:
         if (epoch := self.monitor.observe(self.done / self.plan.steps_per_epoch)) is None:
             raise self._diverged("the model's outputs are no longer finite")
         chance = 1 - 1 / len(self.monitor.labels.unique())
-        if self.course.start == "trained" and self.history and self.history[0].error < chance / 2 < 0.9 * chance < epoch.error:
+        if (
+            self.course.start == "trained"
+            and self.history
+            and self.history[0].error < chance / 2 < 0.9 * chance < epoch.error
+        ):
             raise self._diverged(f"error on training images rose from {self.history[0].error:.0%} to {epoch.error:.0%}")
         self.history.append(epoch)
 
@@ -155,14 +162,14 @@ class Trainer:
             "done": self.done,
             "history": [epoch.model_dump() for epoch in self.history],
         }
-        path = self.course.checkpoint
+        path = self.checkpoint
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.with_suffix(".partial").open("wb") as file:
             torch.save(state, file)
         path.with_suffix(".partial").replace(path)
 
     def _resume(self) -> None:
-        path = self.course.checkpoint
+        path = self.checkpoint
         state: dict[str, Any] | None = self.course.ranks.decide(
             lambda: torch.load(path, "cpu", weights_only=True) if path.exists() else None
         )

@@ -26,7 +26,9 @@ class Teacher:
     def __call__(self, images: Tensor) -> Tensor:
         geometry = self.subject.recipe.geometry
         if geometry.grey and images.shape[1] == 3:
-            images = (unit_pixels(images) * torch.tensor([0.299, 0.587, 0.114]).to(images.device).view(3, 1, 1)).sum(1, True)
+            images = (unit_pixels(images) * torch.tensor([0.299, 0.587, 0.114]).to(images.device).view(3, 1, 1)).sum(
+                1, True
+            )
         if images.shape[2:] != geometry.size:
             mode = "bicubic" if geometry.interpolation == "bicubic" else "bilinear"
             images = functional.interpolate(unit_pixels(images), geometry.size, mode=mode, antialias=True)

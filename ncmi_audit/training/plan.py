@@ -40,6 +40,11 @@ class Plan:
         return {*range(every, self.steps, every), self.steps}
 
 
+def images_needed(settings: Training, start: Start) -> int | None:
+    """Where the budget is in steps, a run sees only so many images of a huge set, and no more need be decoded."""
+    return None if settings.epochs or start == "scratch" else _STEPS[start] * settings.train_batch_size
+
+
 def make_plan(settings: Training, start: Start, module: nn.Module, samples: int) -> Plan:
     batch_size = min(settings.train_batch_size, samples)
     steps_per_epoch = samples // batch_size

@@ -10,7 +10,14 @@ from ncmi_audit.data.tables import PathIndex, name_key, read_rows
 from ncmi_audit.errors import AuditError, listing
 from ncmi_audit.record import Finding
 from ncmi_audit.settings import Settings
-from ncmi_plugins.datasets.files import TABLE_SUFFIXES, as_text, file_reader, find_images, has_class_folders, label_tables
+from ncmi_plugins.datasets.files import (
+    TABLE_SUFFIXES,
+    as_text,
+    file_reader,
+    find_images,
+    has_class_folders,
+    label_tables,
+)
 from ncmi_plugins.datasets.labels import LABEL_NAMES, encode, named, pick, wanted_columns
 
 
@@ -37,7 +44,9 @@ class LabelTable:
         else:
             column = _file_column(rows, index)
         if column is None:
-            raise AuditError(f"No column of {path} names an image in the folder.", "Check that the two belong together.")
+            raise AuditError(
+                f"No column of {path} names an image in the folder.", "Check that the two belong together."
+            )
         self.path, self.file_column = path, column
 
         def is_data(row: list[str]) -> bool:
@@ -93,7 +102,11 @@ def _match_files(table: LabelTable, labels: list[str], index: PathIndex) -> tupl
             (repeated if labels[row] == labels[row_of[found[0]]] else conflicting).append(name)
         else:
             row_of[found[0]] = row
-    faults = {"are missing": missing, "could each be several files": unclear, "are repeated with another label": conflicting}
+    faults = {
+        "are missing": missing,
+        "could each be several files": unclear,
+        "are repeated with another label": conflicting,
+    }
     if causes := [f"{len(names):,} file(s) {fault}: {listing(names)}." for fault, names in faults.items() if names]:
         causes += [f"Also repeated: {listing(repeated)}."] if repeated else []
         raise AuditError(f"In {table.path}, {' '.join(causes)}", "Correct or remove those rows.")

@@ -34,7 +34,11 @@ def pick(kind: str, asked: str | None, likely: Sequence[str], names: Sequence[st
     if asked:
         cause = f"{source} has no column {asked!r}."
     else:
-        cause = f"{source} has several {kind} columns: {listing(found)}." if found else f"{source} has no clear {kind} column."
+        cause = (
+            f"{source} has several {kind} columns: {listing(found)}."
+            if found
+            else f"{source} has no clear {kind} column."
+        )
     raise AuditError(cause, f"Pass --{kind}-column with one of: {listing(names, 20)}.")
 
 

@@ -25,7 +25,9 @@ def _split(source: str, arrays: dict[str, np.ndarray], names: list[str] | None, 
     if raw.ndim == 2 and (raw.shape[1] == 1 or (np.isin(raw, (0, 1)).all() and (raw.sum(1) == 1).all())):
         raw = raw[:, 0] if raw.shape[1] == 1 else raw.argmax(1)
     if raw.ndim != 1 or images.ndim < 2 or len(raw) != len(images) or not len(raw):
-        raise AuditError(f"{source} has images of shape {images.shape} and labels of shape {raw.shape}.", "Give one label per image.")
+        raise AuditError(
+            f"{source} has images of shape {images.shape} and labels of shape {raw.shape}.", "Give one label per image."
+        )
     labels, classes = encode(raw.astype(int if raw.dtype == bool else raw.dtype).astype(str).tolist(), source)
     ordered = False
     if names and all(name.isdigit() for name in classes):
@@ -35,7 +37,9 @@ def _split(source: str, arrays: dict[str, np.ndarray], names: list[str] | None, 
     ids = next((arrays[name].astype(str).tolist() for name in _ID_NAMES if len(arrays.get(name, ())) == len(raw)), None)
     read, normalisation = array_reader(images.__getitem__, len(images), settings)
     per_image = [name for name, array in arrays.items() if array.shape == raw.shape]
-    columns = {wanted: arrays[name].astype(str).tolist() for wanted, name in wanted_columns(per_image, settings).items()}
+    columns = {
+        wanted: arrays[name].astype(str).tolist() for wanted, name in wanted_columns(per_image, settings).items()
+    }
     return Split(source, ids or list(map(str, range(len(raw)))), labels, classes, read, ordered, columns, normalisation)
 
 

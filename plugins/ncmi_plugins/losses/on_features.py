@@ -50,7 +50,9 @@ class LGM(FeatureLoss):
     def __init__(self, context: LossContext) -> None:
         super().__init__(context)
         if self.head.bias is None or self.head.out_features != context.outputs:
-            raise AuditError("L-GM needs a final linear layer with a bias and an output per class.", "Use another loss.")
+            raise AuditError(
+                "L-GM needs a final linear layer with a bias and an output per class.", "Use another loss."
+            )
 
     def forward(self, logits: Tensor, labels: Tensor, features: Tensor) -> Tensor:
         means = self.head.weight

@@ -30,7 +30,9 @@ def _from_code(reference: str) -> Builder:
         try:
             network = function(num_classes=classes) if takes_classes else function()
         except Exception as error:
-            raise AuditError(f"{reference} failed: {brief(error)}", "It may take num_classes, and must need nothing else.") from error
+            raise AuditError(
+                f"{reference} failed: {brief(error)}", "It may take num_classes, and must need nothing else."
+            ) from error
         if not isinstance(network, nn.Module):
             raise AuditError(f"{reference} returned {type(network).__name__}.", "It must return an nn.Module.")
         return network
@@ -52,7 +54,9 @@ def builders(arch: str) -> Iterator[Builder]:
         if name in models.list_models(models):
             extra = {"init_weights": False} if name in ("googlenet", "inception_v3") else {}
             size = (299, 299) if name == "inception_v3" else (224, 224)
-            yield Builder(f"torchvision:{name}", lambda classes, _: models.get_model(name, num_classes=classes, **extra), size)
+            yield Builder(
+                f"torchvision:{name}", lambda classes, _: models.get_model(name, num_classes=classes, **extra), size
+            )
     if library in ("", "timm"):
         import timm
 
@@ -67,7 +71,8 @@ def builders(arch: str) -> Iterator[Builder]:
 
 def unknown_architecture(arch: str) -> AuditError:
     return AuditError(
-        f"No architecture is named {arch!r}.", f"Give one of {listing(BUILT_IN)}, a torchvision or timm name, or file.py:function."
+        f"No architecture is named {arch!r}.",
+        f"Give one of {listing(BUILT_IN)}, a torchvision or timm name, or file.py:function.",
     )
 
 
@@ -95,7 +100,9 @@ def fill(builder: Builder, weights: dict[str, Tensor]) -> nn.Module:
     weights = _without_wrappers(weights, set(skeleton))
     heads = [key for key, tensor in skeleton.items() if tensor.shape[:1] == (_MARKER,) and key in weights]
     stem = next((weights.get(key) for key, tensor in skeleton.items() if tensor.ndim == 4), None)
-    network = builder.make(len(weights[heads[-1]]) if heads else _MARKER, 1 if stem is not None and stem.shape[1] == 1 else 3)
+    network = builder.make(
+        len(weights[heads[-1]]) if heads else _MARKER, 1 if stem is not None and stem.shape[1] == 1 else 3
+    )
     wanted = network.state_dict()
     faults = {
         "missing": [key for key in wanted if key not in weights and not key.endswith("num_batches_tracked")],

@@ -123,7 +123,9 @@ class CheckpointLoader:
             return TorchModel(content, options, device, files=[path], stated=stated)
         if arch:
             network, builder = build_with(arch, content)
-            return TorchModel(network, options, device, builder.name, files=[path], stated=stated, usual_size=builder.size)
+            return TorchModel(
+                network, options, device, builder.name, files=[path], stated=stated, usual_size=builder.size
+            )
         if isinstance(extras.get(GRAPH_KEY), Tensor):
             return TorchModel(_from_embedded_graph(extras[GRAPH_KEY]), options, device, files=[path], stated=stated)
         hint = f" Its keys are those of --arch {name}." if (name := lookalike(content)) else ""

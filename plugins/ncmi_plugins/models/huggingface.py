@@ -23,7 +23,9 @@ class HuggingFaceLoader:
         try:
             import transformers
         except ImportError:
-            raise AuditError(f"{source} needs the transformers package.", "Install ncmi-audit with its [hf] extra.") from None
+            raise AuditError(
+                f"{source} needs the transformers package.", "Install ncmi-audit with its [hf] extra."
+            ) from None
         name = source.removeprefix("hf:")
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
@@ -34,14 +36,18 @@ class HuggingFaceLoader:
             stated = {"config.json": Preparation(classes=names_in_order(network.config.id2label))}
             if not Path(name).is_dir() or Path(name, "preprocessor_config.json").exists():
                 processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=options.trust)
-                stated["preprocessor_config.json"] = from_image_processor(json.loads(processor.to_json_string()), source)
+                stated["preprocessor_config.json"] = from_image_processor(
+                    json.loads(processor.to_json_string()), source
+                )
         except Exception as error:
             raise AuditError(
                 f"{source} cannot be loaded as an image classifier: {brief(error)}",
                 "Check the name. A model with code of its own needs --trust.",
             ) from error
         if missing := [key for key in loading["missing_keys"] if not key.endswith("num_batches_tracked")]:
-            raise AuditError(f"{source} has no trained weights for {min(missing)}.", "Give a model with a classification head.")
+            raise AuditError(
+                f"{source} has no trained weights for {min(missing)}.", "Give a model with a classification head."
+            )
         folder = Path(name)
         files = sorted(folder.glob("*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
         side = getattr(network.config, "image_size", None)

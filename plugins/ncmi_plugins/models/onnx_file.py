@@ -33,7 +33,9 @@ class OnnxModel(Model):
         layouts, channels, size = image.picture()
         properties = {entry.key: entry.value for entry in self.proto.metadata_props}
         own = properties.pop(metadata.KEY, None)
-        stated = {"ONNX metadata": metadata.decode(own, str(path))[0] if own else from_properties(properties, str(path))}
+        stated = {
+            "ONNX metadata": metadata.decode(own, str(path))[0] if own else from_properties(properties, str(path))
+        }
         if labels := interface.listed_labels(graph):
             stated["the graph's class labels"] = Preparation(classes=labels)
         self.quantised, side = surgery.is_quantised(graph), image.square_side()
@@ -83,6 +85,9 @@ class OnnxModel(Model):
     def macs(self, example: Tensor) -> int | None:
         return sum(count for _, _, count in self.runner.layer_macs(example)) or None
 
+    def bare_call(self, example: Tensor) -> Callable[[], object]:
+        return super().bare_call(example) if self._stand_in else self.runner.bare_call(example)
+
     def differentiable(self, example: Tensor, device: torch.device) -> Callable[[Tensor], Tensor]:
         return self._executor(example, device).requires_grad_(False)
 
@@ -114,7 +119,9 @@ def _count_parameters(model: ModelProto) -> int | None:
         if node.op_type.endswith("uantizeLinear") or (node.op_type == "Mul" and node.input[0] in widened)
         for name in node.input[1:]
     }
-    tensors = [t for t in graph.initializer if t.name not in scales] + [n.attribute[0].t for n in graph.node if n.op_type == "Constant"]
+    tensors = [t for t in graph.initializer if t.name not in scales] + [
+        n.attribute[0].t for n in graph.node if n.op_type == "Constant"
+    ]
     return sum(math.prod(t.dims) for t in tensors if t.dims and t.data_type != t.INT64) or None
 
 

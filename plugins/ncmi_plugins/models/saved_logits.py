@@ -34,7 +34,11 @@ def _from_npz(path: Path, options: ModelOptions) -> Contents:
             "Save numpy.savez(path, files=names, logits=scores), with a row of scores for each name.",
         )
     classes = next((arrays[key].astype(str).tolist() for key in _CLASS_KEYS if key in arrays), None)
-    return [n.decode(errors="replace") if isinstance(n, bytes) else str(n) for n in arrays[names].tolist()], arrays[wanted], classes
+    return (
+        [n.decode(errors="replace") if isinstance(n, bytes) else str(n) for n in arrays[names].tolist()],
+        arrays[wanted],
+        classes,
+    )
 
 
 def _number(cell: str) -> float | None:
@@ -55,16 +59,22 @@ def _from_table(path: Path) -> Contents:
         raise AuditError(f"In {path}, some rows have fewer cells than others: {listing(ragged)}.", _LAYOUT)
     first = rows[0]
     key = next((place for place, cell in enumerate(rows[-1]) if _number(cell) is None), 0)
-    headed = any(_number(cell) is None for cell in first[key + 1 :]) or first[key + 1 :] == list(map(str, range(width - key - 1)))
+    headed = any(_number(cell) is None for cell in first[key + 1 :]) or first[key + 1 :] == list(
+        map(str, range(width - key - 1))
+    )
     columns = [place for place in range(key + 1, width) if not (headed and name_key(first[place]) in _NOT_SCORES)]
     rows = [row for row in rows if not (headed and row == first)]
     scores = np.empty((len(rows), len(columns)), np.float32)
     for place, row in enumerate(rows):
         if None in (values := [_number(row[column]) for column in columns]):
-            raise AuditError(f"In {path}, the row of {row[key]} has {row[columns[values.index(None)]]!r} for a score.", _LAYOUT)
+            raise AuditError(
+                f"In {path}, the row of {row[key]} has {row[columns[values.index(None)]]!r} for a score.", _LAYOUT
+            )
         scores[place] = values
     headings = [first[column] for column in columns]
-    generic = len({re.sub(r"\d+$", "", heading) for heading in headings}) == 1 and headings == sorted(headings, key=lambda h: (len(h), h))
+    generic = len({re.sub(r"\d+$", "", heading) for heading in headings}) == 1 and headings == sorted(
+        headings, key=lambda h: (len(h), h)
+    )
     return [row[key] for row in rows], scores, headings if headed and not generic else None
 
 
@@ -74,7 +84,9 @@ class SavedLogits(Model):
         names, self._scores, classes = _from_npz(path, options) if path.suffix.lower() == ".npz" else _from_table(path)
         if len(set(names)) < len(names):
             distinct, counts = np.unique(names, return_counts=True)
-            raise AuditError(f"{path} repeats {listing(distinct[counts > 1])}.", "Name each file once, with its folder if need be.")
+            raise AuditError(
+                f"{path} repeats {listing(distinct[counts > 1])}.", "Name each file once, with its folder if need be."
+            )
         self._index = PathIndex(names)
         self._claimed: dict[int, str] = {}
         stated = {path.name: Preparation(classes=classes)} if classes else {}
@@ -83,11 +95,14 @@ class SavedLogits(Model):
     def lookup(self, ids: Sequence[str]) -> Tensor:
         found = [self._index.find(name) for name in ids]
         if strays := [name for name, rows in zip(ids, found, strict=True) if len(rows) != 1]:
-            raise AuditError(f"{self._path} has no row, or several, for {listing(strays)}.", "Key the rows by path within the split.")
+            raise AuditError(
+                f"{self._path} has no row, or several, for {listing(strays)}.", "Key the rows by path within the split."
+            )
         for name, (row,) in zip(ids, found, strict=True):
             if self._claimed.setdefault(row, name) != name:
                 raise AuditError(
-                    f"One row of {self._path} matches both {self._claimed[row]} and {name}.", "Key the rows by path within the split."
+                    f"One row of {self._path} matches both {self._claimed[row]} and {name}.",
+                    "Key the rows by path within the split.",
                 )
         return torch.from_numpy(self._scores[[row for (row,) in found]].astype(np.float32))
 

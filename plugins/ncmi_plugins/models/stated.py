@@ -38,7 +38,9 @@ def from_properties(properties: dict[str, str], origin: str) -> Preparation:
     lists = (names_in_order(values.get(key)) for key in _CLASS_KEYS)
     mean, std = (values.get(name, values.get(f"image_{name}")) for name in ("mean", "std"))
     normalisation = {"mean": mean, "std": std} if mean is not None and std is not None else {}
-    return _preparation({"classes": next((names for names in lists if names and len(names) > 1), None), **normalisation}, origin)
+    return _preparation(
+        {"classes": next((names for names in lists if names and len(names) > 1), None), **normalisation}, origin
+    )
 
 
 def from_timm(config: dict[str, Any], origin: str) -> Preparation:
@@ -62,7 +64,10 @@ def from_image_processor(config: dict[str, Any], origin: str) -> Preparation:
     mean, std = (config["image_mean"], config["image_std"]) if normalise else ([0.0], [1.0])
     mean, std = (value if isinstance(value, list) else [value] for value in (mean, std))
     gain = 255 * config.get("rescale_factor", 1 / 255) if config.get("do_rescale", True) else 255
-    scaled, cropped = sides(config.get("size")), sides(config.get("crop_size")) if config.get("do_center_crop", True) else None
+    scaled, cropped = (
+        sides(config.get("size")),
+        sides(config.get("crop_size")) if config.get("do_center_crop", True) else None,
+    )
     values: dict[str, Any] = {"size": cropped or scaled}
     if scaled and cropped:
         values |= {"resize": "crop", "crop": min(1.0, cropped[0] / scaled[0])}
@@ -85,7 +90,9 @@ def read_json(path: Path) -> dict[str, Any]:
     try:
         value = json.loads(read_text(path))
     except ValueError as error:
-        raise AuditError(f"{path}, beside the model, is not valid JSON: {brief(error)}", "Mend it or move it.") from None
+        raise AuditError(
+            f"{path}, beside the model, is not valid JSON: {brief(error)}", "Mend it or move it."
+        ) from None
     return value if isinstance(value, dict) else {}
 
 

@@ -71,7 +71,12 @@ class StraightThrough(TorchFunctionMode):
             result = func(x.detach().clone(), *args[1:], **kwargs)
         else:
             result = func(*args, **kwargs)
-            if name not in self._CASTS or not isinstance(result, Tensor) or result.is_floating_point() or result.dtype == torch.bool:
+            if (
+                name not in self._CASTS
+                or not isinstance(result, Tensor)
+                or result.is_floating_point()
+                or result.dtype == torch.bool
+            ):
                 return result
         self.needed = True
         return result.to(x.dtype) + (x - x.detach())
@@ -135,12 +140,19 @@ class TorchModel(Model):
         if self._channels_last:
             module.register_forward_pre_hook(_to_channels_last)
         example, called = example.cpu(), list[nn.Module]()
-        hooks = [m.register_forward_hook(lambda m, *_: called.append(m)) for m in module.modules() if isinstance(m, nn.Linear)]
+        hooks = [
+            m.register_forward_hook(lambda m, *_: called.append(m))
+            for m in module.modules()
+            if isinstance(m, nn.Linear)
+        ]
         with torch.no_grad():
             outputs = module(example).shape[1]
         for hook in hooks:
             hook.remove()
-        head = next((layer for layer in reversed(called) if isinstance(layer, nn.Linear) and layer.out_features == outputs), None)
+        head = next(
+            (layer for layer in reversed(called) if isinstance(layer, nn.Linear) and layer.out_features == outputs),
+            None,
+        )
 
         def save(path: Path, preparation: Preparation) -> None:
             _save(Scores(module.network, module.name), example, path, preparation, self.arch)

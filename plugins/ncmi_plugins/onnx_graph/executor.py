@@ -18,7 +18,17 @@ from ncmi_plugins.onnx_graph.operators import OPERATORS, straight_through, to_te
 from ncmi_plugins.onnx_graph.runtime import Runner, cycled
 
 # Operators whose constant inputs are learned, once the layers have begun. Before that they are preprocessing.
-_LEARNED = {"Add", "Mul", "Concat", "PRelu", "LayerNormalization", "GroupNormalization", "InstanceNormalization", "Conv", "Gemm"}
+_LEARNED = {
+    "Add",
+    "Mul",
+    "Concat",
+    "PRelu",
+    "LayerNormalization",
+    "GroupNormalization",
+    "InstanceNormalization",
+    "Conv",
+    "Gemm",
+}
 
 
 @cache
@@ -34,7 +44,11 @@ def bind(node: NodeProto, opset: int) -> Callable[..., Any]:
 
     def run(*inputs: Tensor | None) -> Any:
         if operator.host:
-            host = {name: value.tolist() for name, value in zip(operator.host, inputs[1:], strict=False) if value is not None}
+            host = {
+                name: value.tolist()
+                for name, value in zip(operator.host, inputs[1:], strict=False)
+                if value is not None
+            }
             return operator.function(inputs[0], **settings, **host)
         # Shapes and indices live on the host, and come over only to meet a tensor on the device.
         if device := next((x.device for x in inputs if x is not None and not x.is_cpu), None):
@@ -97,7 +111,10 @@ class GraphModule(nn.Module):
                 absorbed.add(last.output[0])
                 self._steps.append(Step(layer, [node.input[0]], [last.output[0]]))
             else:
-                inputs = [self._hold(node, i, constants[name]) if name in constants else name for i, name in enumerate(node.input)]
+                inputs = [
+                    self._hold(node, i, constants[name]) if name in constants else name
+                    for i, name in enumerate(node.input)
+                ]
                 self._steps.append(Step(bind(node, opset), inputs, list(node.output)))
         for name, step in {name: step for step in self._steps for name in step.inputs if name}.items():
             step.spent.append(name)
@@ -151,7 +168,9 @@ class GraphModule(nn.Module):
             for attribute in nodes[name].attribute:
                 if attribute.name == "group":  # pruning changes it for a depthwise convolution
                     attribute.i = layer.groups
-        changes = [(nodes[s.node], s.index, s.value().detach().cpu().to(s.dtype).contiguous().numpy()) for s in self._slots]
+        changes = [
+            (nodes[s.node], s.index, s.value().detach().cpu().to(s.dtype).contiguous().numpy()) for s in self._slots
+        ]
         surgery.set_constants(model, changes)
         return model
 
@@ -168,7 +187,9 @@ def executor_for(runner: Runner, example: Tensor, device: torch.device) -> Graph
     except Exception as error:
         raise Unsupported(f"the graph cannot be run in torch: {type(error).__name__}: {brief(error)}") from error
     # Where values are rounded, a last-bit difference can move one by a whole level.
-    rounds = surgery.is_quantised(graph) or any(node.op_type in ("Round", "Floor", "Ceil", "Sign") for node in graph.node)
+    rounds = surgery.is_quantised(graph) or any(
+        node.op_type in ("Round", "Floor", "Ceil", "Sign") for node in graph.node
+    )
     halved = any(tensor.data_type == TensorProto.FLOAT16 for tensor in graph.initializer)
     tolerance = 0.2 if rounds else 0.03 if halved else 2e-3
     if scores.shape != expected.shape or not (scores - expected).norm() <= tolerance * expected.norm() + 1e-6:

@@ -16,7 +16,11 @@ from ncmi_plugins.onnx_graph.runtime import Runner, open_session
 
 def _export(module: nn.Module, example: Tensor, dynamo: bool) -> onnx.ModelProto:
     names = {"input_names": ["images"], "output_names": ["scores"]}
-    axes = {"dynamic_shapes": ({0: "batch"},)} if dynamo else {"dynamic_axes": {"images": {0: "batch"}, "scores": {0: "batch"}}}
+    axes = (
+        {"dynamic_shapes": ({0: "batch"},)}
+        if dynamo
+        else {"dynamic_axes": {"images": {0: "batch"}, "scores": {0: "batch"}}}
+    )
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
         warnings.simplefilter("ignore")
         path = Path(folder, "model.onnx")

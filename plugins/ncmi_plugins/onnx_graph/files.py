@@ -24,13 +24,21 @@ def read_model(path: Path) -> tuple[onnx.ModelProto, list[Path]]:
         raise AuditError(f"{path} is not an ONNX model, or is cut short.", "Export or download it again.")
     inner = [a for node in all_nodes(model.graph) for a in node.attribute]
     tensors = [*model.graph.initializer, *(a.t for a in inner), *(t for a in inner for t in a.g.initializer)]
-    places = {e.value for t in tensors if external_data_helper.uses_external_data(t) for e in t.external_data if e.key == "location"}
+    places = {
+        e.value
+        for t in tensors
+        if external_data_helper.uses_external_data(t)
+        for e in t.external_data
+        if e.key == "location"
+    }
     # Where the model is itself a link, as in a hub's cache, its weights may be links into the same store.
     homes, files = (path.parent.resolve(), path.resolve().parent), {}
     for place in sorted(places):
         file = files[place] = path.parent / place
         if Path(place).is_absolute() or ".." in Path(place).parts or not any(map(file.resolve().is_relative_to, homes)):
-            raise AuditError(f"{path} wants its weights from {place}, outside its folder.", "Export it again with them beside it.")
+            raise AuditError(
+                f"{path} wants its weights from {place}, outside its folder.", "Export it again with them beside it."
+            )
         if not file.is_file():
             raise AuditError(f"{path} keeps its weights in {place}, which is missing.", "Put that file beside it.")
     if sum(file.stat().st_size for file in [path, *files.values()]) > limits.ONNX_BYTES:

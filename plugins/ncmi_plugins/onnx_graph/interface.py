@@ -26,7 +26,17 @@ DTYPES: dict[int, torch.dtype] = {
     TensorProto.BOOL: torch.bool,
 }
 _SCORE_TYPES = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE, TensorProto.UINT8, TensorProto.INT8)
-_CARRIERS = {"Identity", "Cast", "Reshape", "Flatten", "Squeeze", "QuantizeLinear", "DequantizeLinear", "ZipMap", "Dropout"}
+_CARRIERS = {
+    "Identity",
+    "Cast",
+    "Reshape",
+    "Flatten",
+    "Squeeze",
+    "QuantizeLinear",
+    "DequantizeLinear",
+    "ZipMap",
+    "Dropout",
+}
 _SQUASHERS = {"Softmax", "LogSoftmax", "Sigmoid"}
 
 
@@ -45,7 +55,9 @@ class ImageInput:
         inputs = real_inputs(graph)
         if len(inputs) != 1:
             names = listing(value.name for value in inputs)
-            raise AuditError(f"The model has {len(inputs)} inputs ({names}).", "Export it with the image as its only input.")
+            raise AuditError(
+                f"The model has {len(inputs)} inputs ({names}).", "Export it with the image as its only input."
+            )
         dtype, shape = DTYPES.get(inputs[0].type.tensor_type.elem_type), declared_shape(inputs[0])
         if dtype is None or len(shape) not in (0, 2, 3, 4):
             raise AuditError(
@@ -53,7 +65,9 @@ class ImageInput:
                 "Export the model to take N×C×H×W, N×H×W×C or flat pixels.",
             )
         if math.prod(side or 1 for side in shape) > 3 * limits.INPUT_SIDE**2:
-            raise AuditError(f"The input shape {shape} is past the limit of {limits.INPUT_SIDE} pixels a side.", "Export it smaller.")
+            raise AuditError(
+                f"The input shape {shape} is past the limit of {limits.INPUT_SIDE} pixels a side.", "Export it smaller."
+            )
         return cls(inputs[0].name, dtype, shape)
 
     @property
@@ -67,10 +81,14 @@ class ImageInput:
             return ("hwc", "chw") if sides else ("chw", "hwc"), None, None
         first, *_, last = sides = [1, *sides] if len(sides) == 2 else sides
         if first not in (1, 3, None) and last not in (1, 3, None):
-            raise AuditError(f"The input shape {self.shape} has no axis of 1 or 3 channels.", "Only grey and RGB are supported.")
+            raise AuditError(
+                f"The input shape {self.shape} has no axis of 1 or 3 channels.", "Only grey and RGB are supported."
+            )
         channels_last = first not in (1, 3) and last in (1, 3)
         channels, height, width = (sides[2], *sides[:2]) if channels_last else sides
-        layouts: tuple[Literal["chw", "hwc"], ...] = ("hwc",) if channels_last else ("chw",) if channels else ("chw", "hwc")
+        layouts: tuple[Literal["chw", "hwc"], ...] = (
+            ("hwc",) if channels_last else ("chw",) if channels else ("chw", "hwc")
+        )
         return layouts, channels, (height, width) if height and width else None
 
     def square_side(self) -> int | None:

@@ -36,11 +36,15 @@ class BatchNorm(nn.BatchNorm2d):
         """ONNX has one operator for every rank."""
 
 
-def _slot(node: NodeProto, index: int, original: Tensor, layer: nn.Module, name: str, undo: Callable[[Tensor], Tensor]) -> Slot:
+def _slot(
+    node: NodeProto, index: int, original: Tensor, layer: nn.Module, name: str, undo: Callable[[Tensor], Tensor]
+) -> Slot:
     return Slot(node.output[0], index, original.dtype, lambda: undo(getattr(layer, name)))
 
 
-def build_layer(node: NodeProto, constants: dict[str, Tensor], only_user: NodeProto | None) -> tuple[nn.Module, list[Slot], NodeProto] | None:
+def build_layer(
+    node: NodeProto, constants: dict[str, Tensor], only_user: NodeProto | None
+) -> tuple[nn.Module, list[Slot], NodeProto] | None:
     """The module for a node with constant weights, its slots, and the last node that it computes."""
     weights = [constants.get(name) for name in node.input[1:] if name]
     if not weights or node.input[0] in constants or not all(w is not None and w.is_floating_point() for w in weights):
@@ -51,12 +55,27 @@ def build_layer(node: NodeProto, constants: dict[str, Tensor], only_user: NodePr
         layer = BatchNorm(len(weight), settings.get("epsilon", 1e-5))
         values = dict(zip(("weight", "bias", "running_mean", "running_var"), (weight, *rest), strict=True))
         layer.load_state_dict(values)
-        return layer, [_slot(node, i + 1, v, layer, name, torch.clone) for i, (name, v) in enumerate(values.items())], node
-    plain_gemm = node.op_type == "Gemm" and settings.get("alpha", 1) == settings.get("beta", 1) == 1 and not settings.get("transA")
+        return (
+            layer,
+            [_slot(node, i + 1, v, layer, name, torch.clone) for i, (name, v) in enumerate(values.items())],
+            node,
+        )
+    plain_gemm = (
+        node.op_type == "Gemm"
+        and settings.get("alpha", 1) == settings.get("beta", 1) == 1
+        and not settings.get("transA")
+    )
     turn: Callable[[Tensor], Tensor] = torch.clone
     if node.op_type == "Conv" and weight.ndim == 4:
         groups = settings.pop("group", 1)
-        layer = Conv(weight.shape[1] * groups, len(weight), (weight.shape[2], weight.shape[3]), groups=groups, bias=False, device="meta")
+        layer = Conv(
+            weight.shape[1] * groups,
+            len(weight),
+            (weight.shape[2], weight.shape[3]),
+            groups=groups,
+            bias=False,
+            device="meta",
+        )
         layer.window = settings
     elif (plain_gemm or node.op_type == "MatMul") and weight.ndim == 2:
         turn = torch.clone if settings.get("transB") else torch.t
@@ -70,7 +89,12 @@ def build_layer(node: NodeProto, constants: dict[str, Tensor], only_user: NodePr
         # TensorFlow and CNTK add the bias in a node of its own.
         index = int(only_user.input[0] == node.output[0])
         added, tail = constants.get(only_user.input[index]), (channels, 1, 1) if node.op_type == "Conv" else (channels,)
-        if added is not None and added.numel() == channels and added.shape[-len(tail) :] == tail and added.ndim <= weight.ndim:
+        if (
+            added is not None
+            and added.numel() == channels
+            and added.shape[-len(tail) :] == tail
+            and added.ndim <= weight.ndim
+        ):
             holder, bias = only_user, added
     if bias is not None:
         if bias.shape[-1:] == () or bias.numel() != channels or (holder is node and bias.shape[-1] != channels):

@@ -42,16 +42,26 @@ def conv(x: Tensor, weight: Tensor, bias: Tensor | None = None, group: int = 1, 
 
 @operator("Gemm")
 def gemm(
-    a: Tensor, b: Tensor, c: Tensor | None = None, alpha: float = 1.0, beta: float = 1.0, transA: int = 0, transB: int = 0
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None = None,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
 ) -> Tensor:
     product = alpha * ((a.T if transA else a) @ (b.T if transB else b))
     return product if c is None else product + beta * c
 
 
-def _ceiling(x: Tensor, kernel: list[int], padding: list[tuple[int, int]], attributes: dict[str, Any]) -> list[tuple[int, int]]:
+def _ceiling(
+    x: Tensor, kernel: list[int], padding: list[tuple[int, int]], attributes: dict[str, Any]
+) -> list[tuple[int, int]]:
     """The further padding that `ceil_mode` implies."""
     extra, ones = [], [1] * len(kernel)
-    axes = zip(x.shape[2:], kernel, padding, attributes.get("strides", ones), attributes.get("dilations", ones), strict=True)
+    axes = zip(
+        x.shape[2:], kernel, padding, attributes.get("strides", ones), attributes.get("dilations", ones), strict=True
+    )
     for side, size, (before, after), stride, dilation in axes:
         room = side + before + after - (size - 1) * dilation - 1
         more = -room % stride if attributes.get("ceil_mode") else 0
@@ -64,7 +74,9 @@ def max_pool(x: Tensor, kernel_shape: list[int], **attributes: Any) -> Tensor:
     padding = window_padding(x, kernel_shape, attributes)
     extra, pool = _ceiling(x, kernel_shape, padding, attributes), getattr(functional, f"max_pool{len(padding)}d")
     native = [before for before, _ in padding]
-    if any(b != a or 2 * b > size or more for (b, a), size, (_, more) in zip(padding, kernel_shape, extra, strict=True)):
+    if any(
+        b != a or 2 * b > size or more for (b, a), size, (_, more) in zip(padding, kernel_shape, extra, strict=True)
+    ):
         x, native = padded(padded(x, padding, -math.inf), extra, -math.inf), [0] * len(padding)
     return pool(x, kernel_shape, attributes.get("strides", 1), native, attributes.get("dilations", 1))
 
@@ -93,7 +105,9 @@ def global_max_pool(x: Tensor) -> Tensor:
 
 
 @operator("BatchNormalization")
-def batch_norm(x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, variance: Tensor, epsilon: float = 1e-5, **_: Any) -> Tensor:
+def batch_norm(
+    x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, variance: Tensor, epsilon: float = 1e-5, **_: Any
+) -> Tensor:
     return functional.batch_norm(x, mean, variance, scale, bias, eps=epsilon)
 
 
@@ -105,18 +119,24 @@ def instance_norm(x: Tensor, scale: Tensor, bias: Tensor, epsilon: float = 1e-5)
 @operator("GroupNormalization")
 def group_norm(x: Tensor, scale: Tensor, bias: Tensor, num_groups: int, epsilon: float = 1e-5, **_: Any) -> Tensor:
     repeats = x.shape[1] // len(scale)  # before opset 21 they were per group
-    return functional.group_norm(x, num_groups, scale.repeat_interleave(repeats), bias.repeat_interleave(repeats), epsilon)
+    return functional.group_norm(
+        x, num_groups, scale.repeat_interleave(repeats), bias.repeat_interleave(repeats), epsilon
+    )
 
 
 @operator("LayerNormalization")
-def layer_norm(x: Tensor, scale: Tensor, bias: Tensor | None = None, axis: int = -1, epsilon: float = 1e-5, **_: Any) -> Tensor:
+def layer_norm(
+    x: Tensor, scale: Tensor, bias: Tensor | None = None, axis: int = -1, epsilon: float = 1e-5, **_: Any
+) -> Tensor:
     shape = x.shape[axis:]
     return functional.layer_norm(x, shape, scale.expand(shape), None if bias is None else bias.expand(shape), epsilon)
 
 
 @operator("LRN")
 def local_response_norm(x: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Tensor:
-    return functional.local_response_norm(x.flip(1), size, alpha, beta, bias).flip(1)  # torch centres even windows the other way
+    return functional.local_response_norm(x.flip(1), size, alpha, beta, bias).flip(
+        1
+    )  # torch centres even windows the other way
 
 
 def _softmax(function: Callable[[Tensor, int], Tensor]) -> Callable[..., Tensor]:
@@ -140,7 +160,9 @@ def attention(
     if softcap or is_causal:
         raise NotImplementedError("causal or soft-capped Attention")
     if flat := q.ndim == 3:
-        q, k, v = (t.unflatten(2, (n, -1)).transpose(1, 2) for t, n in ((q, q_num_heads), (k, kv_num_heads), (v, kv_num_heads)))
+        q, k, v = (
+            t.unflatten(2, (n, -1)).transpose(1, 2) for t, n in ((q, q_num_heads), (k, kv_num_heads), (v, kv_num_heads))
+        )
     mixed = functional.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=q.shape[1] != k.shape[1])
     return mixed.transpose(1, 2).flatten(2) if flat else mixed
 
@@ -196,7 +218,9 @@ def _centred(levels: Tensor, zero: Tensor | None, axis: int) -> Tensor:
 
 
 @operator("ConvInteger")
-def conv_integer(x: Tensor, w: Tensor, x_zero: Tensor | None = None, w_zero: Tensor | None = None, **attributes: Any) -> Tensor:
+def conv_integer(
+    x: Tensor, w: Tensor, x_zero: Tensor | None = None, w_zero: Tensor | None = None, **attributes: Any
+) -> Tensor:
     return conv(_centred(x, x_zero, 1), _centred(w, w_zero, 0), **attributes)
 
 

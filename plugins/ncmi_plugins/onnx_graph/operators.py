@@ -169,12 +169,18 @@ def split(x: Tensor, outputs: int, split: list[int] | None = None, axis: int = 0
 
 
 @operator("Slice", host="starts ends axes steps")
-def slice_(x: Tensor, starts: list[int], ends: list[int], axes: list[int] | None = None, steps: list[int] | None = None) -> Tensor:
-    for start, end, axis, step in zip(starts, ends, axes or range(len(starts)), steps or [1] * len(starts), strict=True):
+def slice_(
+    x: Tensor, starts: list[int], ends: list[int], axes: list[int] | None = None, steps: list[int] | None = None
+) -> Tensor:
+    for start, end, axis, step in zip(
+        starts, ends, axes or range(len(starts)), steps or [1] * len(starts), strict=True
+    ):
         if step > 0:
             x = x[(slice(None),) * (axis % x.ndim) + (slice(start, end, step),)]
         else:
-            x = x.index_select(axis, torch.tensor(range(x.shape[axis])[start:end:step], dtype=torch.int64, device=x.device))
+            x = x.index_select(
+                axis, torch.tensor(range(x.shape[axis])[start:end:step], dtype=torch.int64, device=x.device)
+            )
     return x
 
 
@@ -185,7 +191,11 @@ def gather(x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
 
 @operator("GatherND")
 def gather_nd(x: Tensor, indices: Tensor, batch_dims: int = 0) -> Tensor:
-    grids = torch.meshgrid(*(torch.arange(side, device=x.device) for side in indices.shape[:-1]), indexing="ij") if batch_dims else ()
+    grids = (
+        torch.meshgrid(*(torch.arange(side, device=x.device) for side in indices.shape[:-1]), indexing="ij")
+        if batch_dims
+        else ()
+    )
     return x[(*grids[:batch_dims], *indices.unbind(-1))]
 
 
@@ -246,7 +256,13 @@ def _along(values: Tensor, axis: int, like: Tensor, block_size: int = 0) -> Tens
 
 @operator("QuantizeLinear")
 def quantize(
-    x: Tensor, scale: Tensor, zero: Tensor | None = None, axis: int = 1, block_size: int = 0, output_dtype: int = 0, **_: Any
+    x: Tensor,
+    scale: Tensor,
+    zero: Tensor | None = None,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    **_: Any,
 ) -> Tensor:
     """The levels stay in float, so that a gradient can pass straight through."""
     zero = torch.zeros_like(scale, dtype=DTYPES[output_dtype or TensorProto.UINT8]) if zero is None else zero
@@ -256,7 +272,9 @@ def quantize(
 
 
 @operator("DequantizeLinear")
-def dequantize(x: Tensor, scale: Tensor, zero: Tensor | None = None, axis: int = 1, block_size: int = 0, **_: Any) -> Tensor:
+def dequantize(
+    x: Tensor, scale: Tensor, zero: Tensor | None = None, axis: int = 1, block_size: int = 0, **_: Any
+) -> Tensor:
     offset = 0 if zero is None else _along(zero.float(), axis, x, block_size)
     return (x.float() - offset) * _along(scale, axis, x, block_size)
 

@@ -2,7 +2,8 @@
 
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,14 @@ from ncmi_plugins.onnx_graph.interface import ImageInput, as_rows, score_tensor
 CPU = torch.device("cpu")
 CUDA_PROVIDER = "CUDAExecutionProvider"
 # For each multiplying operator, the input that holds its weights or its right-hand matrix.
-WEIGHT_SLOT = {"Conv": 1, "FusedConv": 1, "ConvInteger": 1, "QLinearConv": 3, "QGemm": 3, "QLinearMatMul": 3} | dict.fromkeys(
+WEIGHT_SLOT = {
+    "Conv": 1,
+    "FusedConv": 1,
+    "ConvInteger": 1,
+    "QLinearConv": 3,
+    "QGemm": 3,
+    "QLinearMatMul": 3,
+} | dict.fromkeys(
     ["Gemm", "FusedGemm", "MatMul", "FusedMatMul", "MatMulInteger", "MatMulIntegerToFloat", "DynamicQuantizeMatMul"], 1
 )
 
@@ -53,7 +61,9 @@ def open_session(model: ModelProto, providers: list[Any] | None = None, options:
                 "Export it with standard operators, or audit logits saved from the runtime that it needs.",
             ) from None
         cause = re.sub(r"/\S+\.(cc|h):\d+", "", str(error))
-        raise AuditError(f"ONNX Runtime cannot load the model: {brief(RuntimeError(cause))}", "Export it again.") from None
+        raise AuditError(
+            f"ONNX Runtime cannot load the model: {brief(RuntimeError(cause))}", "Export it again."
+        ) from None
 
 
 class Runner:
@@ -94,7 +104,10 @@ class Runner:
         """Read and write torch's own memory, so that a batch on the GPU stays there."""
         inputs, binding, options = self.feed(inputs), self._session.io_binding(), ort.RunOptions()
         scores = torch.empty(len(inputs), *row.shape, dtype=row.dtype, device=self.device)
-        for bind, name, tensor in ((binding.bind_input, self.input.name, inputs), (binding.bind_output, self.scores, scores)):
+        for bind, name, tensor in (
+            (binding.bind_input, self.input.name, inputs),
+            (binding.bind_output, self.scores, scores),
+        ):
             element = torch.empty(0, dtype=tensor.dtype).numpy().dtype.type
             bind(name, self.device.type, self.device.index or 0, element, tuple(tensor.shape), tensor.data_ptr())
         options.add_run_config_entry("disable_synchronize_execution_providers", "1")
@@ -132,7 +145,9 @@ class Runner:
                 if out_of_memory(error):
                     raise
                 return False
-            tolerance = 1e-4 * float(expected.nan_to_num().abs().max()) * (50 if self.input.dtype == torch.float16 else 1)
+            tolerance = (
+                1e-4 * float(expected.nan_to_num().abs().max()) * (50 if self.input.dtype == torch.float16 else 1)
+            )
             return scores.shape == expected.shape and torch.allclose(scores, expected, atol=tolerance, equal_nan=True)
 
         if not agrees(self._session):
@@ -159,14 +174,24 @@ class Runner:
             return self._run(self._session, inputs).to(self.device)
         return self._run_in_place(inputs.to(self.device), self._row)
 
-    def observe(self, names: Iterable[str], inputs: Tensor, model: ModelProto | None = None) -> Iterator[dict[str, np.ndarray]]:
+    def bare_call(self, example: Tensor) -> Callable[[], object]:
+        """One image through the session, or one batch where the size is fixed."""
+        self.fit_batch(example)
+        feed = {self.input.name: self.feed(cycled(example, self.batch or 1)).cpu().numpy()}
+        return partial(self._session.run, None, feed)
+
+    def observe(
+        self, names: Iterable[str], inputs: Tensor, model: ModelProto | None = None
+    ) -> Iterator[dict[str, np.ndarray]]:
         """The values of inner tensors, a few images at a time, which bounds the memory that they take."""
         self.fit_batch(inputs)
         names = list(dict.fromkeys(names))
         session = open_session(surgery.with_outputs(model or self.model, names))
         step = self.batch or max(1, 2**17 // inputs[0].numel())
         for part in inputs.split(step):
-            values = session.run(names, {self.input.name: self.feed(cycled(part, self.batch or len(part))).cpu().numpy()})
+            values = session.run(
+                names, {self.input.name: self.feed(cycled(part, self.batch or len(part))).cpu().numpy()}
+            )
             yield dict(zip(names, values, strict=True))
 
     def layer_macs(self, example: Tensor, model: ModelProto | None = None) -> list[tuple[str, str, int]]:
@@ -180,8 +205,14 @@ class Runner:
         for node in nodes:
             weight = shapes[node.input[WEIGHT_SLOT[node.op_type]]]
             transposed = surgery.attributes(node).get("transB", 0)
-            depth = math.prod(weight[1:]) if "Conv" in node.op_type else weight[-1 if transposed or len(weight) == 1 else -2]
-            counts.append((node.output[0], node.op_type, math.prod(shapes[node.output[0]]) * depth // (self.batch or 1)))
+            depth = (
+                math.prod(weight[1:])
+                if "Conv" in node.op_type
+                else weight[-1 if transposed or len(weight) == 1 else -2]
+            )
+            counts.append(
+                (node.output[0], node.op_type, math.prod(shapes[node.output[0]]) * depth // (self.batch or 1))
+            )
         return counts
 
 

@@ -158,6 +158,6 @@ def raise_opset(model: ModelProto, version: int) -> ModelProto:
 
 
 def is_quantised(graph: GraphProto) -> bool:
-    return any(t.data_type in (onnx.TensorProto.INT8, onnx.TensorProto.UINT8) and len(t.dims) > 1 for t in graph.initializer) or any(
-        "QuantizeLinear" in node.op_type for node in graph.node
-    )
+    return any(
+        t.data_type in (onnx.TensorProto.INT8, onnx.TensorProto.UINT8) and len(t.dims) > 1 for t in graph.initializer
+    ) or any("QuantizeLinear" in node.op_type for node in graph.node)

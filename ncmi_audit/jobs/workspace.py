@@ -1,0 +1,90 @@
+"""The output folder. Everything is written beside it and moved in at the end, so that none is ever half-written."""
+
+import os
+import re
+import shutil
+import uuid
+from collections.abc import Iterable
+from contextlib import suppress
+from datetime import datetime
+from pathlib import Path
+
+from ncmi_audit.errors import AuditError
+
+REPORTS = Path("reports")
+RECORD, PAGE, SAMPLES = "audit.json", "report.html", "samples.csv"
+
+
+def default_folder(name: str) -> Path:
+    stem = re.sub(r"[^\w.-]+", "-", name).strip("-.")[:80] + f"-{datetime.now():%Y%m%d-%H%M%S}"
+    folders = (REPORTS / (stem if count == 1 else f"{stem}-{count}") for count in range(1, 10_000))
+    return next(folder for folder in folders if not folder.exists())
+
+
+def _scratch_name(folder: Path) -> Path:
+    return folder / f".ncmi-audit-{uuid.uuid4().hex[:12]}"
+
+
+def _nearest_existing(path: Path) -> Path:
+    return next(place for place in (path.absolute(), *path.absolute().parents) if place.exists())
+
+
+def place_file(source: Path, target: Path) -> None:
+    """Copy so that `target` is at every moment either what it was or complete."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    partial = _scratch_name(target.parent)
+    try:
+        shutil.copyfile(source, partial)
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def check_writable(path: Path) -> None:
+    """By trying: permission bits say nothing of a read-only disk."""
+    try:
+        (trial := _scratch_name(_nearest_existing(path.parent))).touch()
+        trial.unlink()
+        if path.is_dir():
+            raise OSError(0, "It is a folder")
+    except OSError as error:
+        raise AuditError(f"{path} cannot be written: {error.strerror}.", "Choose another --out or --output.") from None
+
+
+def protect(inputs: Iterable[Path], outputs: Iterable[Path]) -> None:
+    existing = [path for path in outputs if path.exists()]
+    for source in inputs:
+        if source.exists() and any(map(source.samefile, existing)):
+            raise AuditError(
+                f"The output would overwrite {source}, which is an input.", "Choose another --out or --output."
+            )
+
+
+class Workspace:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.targets = [folder / name for name in (RECORD, PAGE, SAMPLES)]
+        for target in self.targets:
+            check_writable(target)
+        if (present := [path for path in self.targets if path.exists()]) and not self._holds_an_audit():
+            raise AuditError(f"{present[0]} exists, and is not from an earlier audit.", "Choose another --out.")
+        self.staging = _scratch_name(_nearest_existing(folder))
+        self.scratch = self.staging / ".scratch"  # for what is not published
+        self.scratch.mkdir(parents=True)
+
+    def _holds_an_audit(self) -> bool:
+        with suppress(OSError), (self.folder / RECORD).open("rb") as file:
+            return b'"schema_version"' in file.read(100)
+        return False
+
+    def publish(self) -> None:
+        shutil.rmtree(self.scratch, ignore_errors=True)
+        self.folder.parent.mkdir(parents=True, exist_ok=True)
+        if not self.folder.exists():
+            self.staging.rename(self.folder)
+            return
+        for name in sorted(os.listdir(self.staging), key=RECORD.__eq__):  # noqa: PTH208
+            (self.staging / name).replace(self.folder / name)
+
+    def discard(self) -> None:
+        shutil.rmtree(self.staging, ignore_errors=True)
