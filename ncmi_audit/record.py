@@ -8,8 +8,13 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 SCHEMA_VERSION = 1
 DETECTED = "tried on the data"  # the origin of a setting that nothing stated
 
-# A figure that is infinite or undefined is null.
-Number = Annotated[float | None, BeforeValidator(lambda x: x if x is not None and math.isfinite(x) else None)]
+
+def _finite(value: Any) -> Any:
+    """A figure that is infinite or undefined is null."""
+    return value if value is None or isinstance(value, str) or math.isfinite(value) else None
+
+
+Number = Annotated[float | None, BeforeValidator(_finite)]
 Interval = tuple[float, float] | None
 Format = Literal["text", "count", "percent", "points", "number", "size"]
 
@@ -39,6 +44,7 @@ class Series(Part):
     labels: list[str] = []
     sizes: list[float] = []
     line: bool = True
+    guide: bool = False  # a dashed reference line
 
 
 class Chart(Part):

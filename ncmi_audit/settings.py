@@ -1,6 +1,7 @@
 """Everything a user can state. Each field is at once a flag, a key of ncmi-audit.toml and an API keyword."""
 
 import re
+import shlex
 import tomllib
 from collections.abc import Sequence
 from pathlib import Path
@@ -266,3 +267,12 @@ def combine(config: dict[str, Any], flags: dict[str, Any], sources: Sequence[str
     settings._from_config = frozenset(set(config).union(*models) - set(flags))
     settings._teacher_table = table_of(config, settings.teacher) if settings.teacher else {}
     return settings
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def command_line(name: str, sources: Sequence[str], flags: dict[str, Any]) -> str:
+    pairs = ([flag(key)] if value is True else [flag(key), str(value)] for key, value in flags.items())
+    return shlex.join(["ncmi-audit", name, *sources, *(word for pair in pairs for word in pair)])

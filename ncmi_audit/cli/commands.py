@@ -11,11 +11,20 @@ from typing import Any, NoReturn
 import click
 
 from ncmi_audit import registry
-from ncmi_audit.cli.options import command_line, config_for, given, job_command
+from ncmi_audit.cli.options import config_for, given, job_command
 from ncmi_audit.cli.summary import summarise
 from ncmi_audit.errors import AuditError
 from ncmi_audit.progress import printable, say
-from ncmi_audit.settings import Compression, DataOptions, Gates, ModelOptions, RunOptions, Training, combine
+from ncmi_audit.settings import (
+    Compression,
+    DataOptions,
+    Gates,
+    ModelOptions,
+    RunOptions,
+    Training,
+    combine,
+    command_line,
+)
 
 REFUSED, GATE_FAILED, INTERRUPTED = 2, 3, 130
 _COMMON = (DataOptions, ModelOptions, RunOptions, Gates)

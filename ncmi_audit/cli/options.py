@@ -1,20 +1,15 @@
 """Flags, made from the fields of the settings so that the two cannot drift apart."""
 
-import shlex
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
 import click
 from pydantic.fields import FieldInfo
 
-from ncmi_audit.settings import CONFIG_NAME, Options, read_config
+from ncmi_audit.settings import CONFIG_NAME, Options, flag, read_config
 
 _HEADINGS = {"ModelOptions": "Model", "DataOptions": "Data", "RunOptions": "Audit"}
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
 
 
 def _choices(annotation: Any) -> list[str]:
@@ -73,11 +68,3 @@ def config_for(flags: dict[str, Any]) -> tuple[dict[str, Any], Path]:
     asked = flags.pop("config", None)
     path = Path(asked or CONFIG_NAME)
     return read_config(path) if asked or path.exists() else {}, path
-
-
-def command_line(name: str, sources: tuple[str, ...], flags: dict[str, Any]) -> str:
-    def words() -> Iterator[str]:
-        for key, value in flags.items():
-            yield from [flag(key)] if value is True else [flag(key), str(value)]
-
-    return shlex.join(["ncmi-audit", name, *sources, *words()])

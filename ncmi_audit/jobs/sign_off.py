@@ -46,12 +46,15 @@ def _versions() -> dict[str, str]:
     return {"ncmi-audit": version("ncmi-audit"), "python": platform.python_version()} | used
 
 
-def _model_record(job: Job, by_split: dict[str, Scored], probed: Probed) -> ModelRecord:
+def _model_record(job: Job, by_split: dict[str, Scored], probed: Probed, last: bool) -> ModelRecord:
     scored = by_split[job.images.sign_off]
     subject, facts = scored.subject, scored.subject.model.facts
     splits = {name: describe(each, job.settings.slice_by, each is scored) for name, each in by_split.items()}
     scores, files = splits[job.images.sign_off], list(map(file_record, facts.files))
     assert subject.preprocessing
+    # Where a job makes a model, the weaknesses that need attention are that model's.
+    weaknesses = findings.for_sign_off(scores, subject.outputs) + probed.findings
+    weaknesses = [finding for finding in weaknesses if last or job.kind == "run" or finding.level == "problem"]
     return ModelRecord(
         name=subject.name,
         source=subject.entry.source,
@@ -70,8 +73,7 @@ def _model_record(job: Job, by_split: dict[str, Scored], probed: Probed) -> Mode
         probes=probed.records(),
         correlations=correlations.within_model(scores, scored, probed),
         findings=[
-            *findings.for_sign_off(scores, subject.outputs),
-            *probed.findings,
+            *weaknesses,
             *subject.findings,
             *findings.for_undefined(splits, subject.outputs),
         ],
@@ -116,7 +118,7 @@ def sign_off(job: Job, subjects: list[Subject]) -> Outcome | None:
     scored = [by_split[images.sign_off] for by_split in outputs]
     indices = probe_subset(subjects, images.audited.labels, settings) if job.probes else np.empty(0, int)
     probed = [run_probes(job.probes, own, indices, subjects[0], settings) for own in scored]
-    models = [_model_record(job, *pair) for pair in zip(outputs, probed, strict=True)]
+    models = [_model_record(job, own, probes, own is outputs[-1]) for own, probes in zip(outputs, probed, strict=True)]
     _hold_against_first(job, models, scored)
     audit = Audit(
         kind=job.kind,

@@ -14,7 +14,28 @@ from ncmi_audit.errors import AuditError
 # Formats that cannot be decoded are here too, so that such files are reported and not silently passed over.
 _IMAGE_SUFFIXES = tuple(
     f".{suffix}"
-    for suffix in ["jpg", "jpeg", "jpe", "jfif", "png", "webp", "bmp", "gif", "tif", "tiff", "ppm", "pgm", "pbm", "pnm", "avif", "jp2", "heic", "heif", "jxl", "dcm"]
+    for suffix in [
+        "jpg",
+        "jpeg",
+        "jpe",
+        "jfif",
+        "png",
+        "webp",
+        "bmp",
+        "gif",
+        "tif",
+        "tiff",
+        "ppm",
+        "pgm",
+        "pbm",
+        "pnm",
+        "avif",
+        "jp2",
+        "heic",
+        "heif",
+        "jxl",
+        "dcm",
+    ]
 )
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
 _OTHER_SUFFIXES = (*TABLE_SUFFIXES, ".xml", ".json", ".md", ".parquet", ".npz")

@@ -91,6 +91,10 @@ class CheckpointLoader:
     def accepts(self, source: str) -> bool:
         return source.lower().endswith(_SUFFIXES) or bool(re.fullmatch(r"new:\d+", source))
 
+    def wrap(self, module: nn.Module, options: ModelOptions, device: torch.device) -> Model:
+        """For the Python API, which has the module already."""
+        return TorchModel(module, options, device)
+
     def load(self, source: str, options: ModelOptions, device: torch.device) -> Model:
         if source.startswith("new:"):
             if (builder := next(builders(options.arch or ""), None)) is None:

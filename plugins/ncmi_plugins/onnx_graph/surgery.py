@@ -1,7 +1,7 @@
 """Reading and editing ONNX graphs."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -86,8 +86,13 @@ def data_dependent(graph: GraphProto) -> set[str]:
     return names
 
 
-def set_constants(model: ModelProto, changes: Iterable[tuple[NodeProto, int, np.ndarray]]) -> None:
-    """Give nodes new constant inputs: under the old name where only they use it, else in a tensor of their own."""
+def set_constants(
+    model: ModelProto, changes: Iterable[tuple[NodeProto, int, np.ndarray]], before: Sequence[NodeProto] = ()
+) -> None:
+    """Give nodes new constant inputs: under the old name where only they use it, else in a tensor of their own.
+
+    `before` are new nodes that compute constants, and so can go first.
+    """
     graph = model.graph
     users, tensors = consumers(graph), {tensor.name: tensor for tensor in graph.initializer}
     for node, slot, value in changes:
@@ -97,6 +102,8 @@ def set_constants(model: ModelProto, changes: Iterable[tuple[NodeProto, int, np.
             name = node.input[slot] = f"{node.output[0]}__input{slot}"
         tensors[name] = tensors.get(name) or graph.initializer.add()
         tensors[name].CopyFrom(numpy_helper.from_array(value, name))
+    if before:
+        refill(graph.node, [*before, *graph.node])
     tidy(model)
 
 

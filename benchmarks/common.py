@@ -1,0 +1,130 @@
+"""What the benchmarks share: where the data is, running the product's commands, and printing results."""
+
+import io
+import json
+import os
+import platform
+import statistics
+import subprocess
+import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+WORK = Path(os.environ.get("NCMI_AUDIT_BENCHMARK_WORK", Path(__file__).parent / "work")).absolute()
+CIFAR100 = {"mean": "0.5071,0.4867,0.4408", "std": "0.2675,0.2565,0.2761"}
+
+
+def shared(path: str) -> Path:
+    if not (root := os.environ.get("NCMI_AUDIT_TEST_DATA")):
+        sys.exit("Set NCMI_AUDIT_TEST_DATA to the folder of real data and models; docs/benchmarks.md lists them.")
+    return Path(root, path).absolute()
+
+
+def rows(dataset: str, split: str) -> tuple[list[bytes], np.ndarray, list[str]]:
+    """A shared Parquet split's image files, labels and class names."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    table = pa.concat_tables(map(pq.read_table, sorted(shared(f"data/{dataset}").glob(f"{split}-*.parquet"))))
+    names = json.loads(table.schema.metadata[b"huggingface"])["info"]["features"]["label"]["names"]
+    return [cell["bytes"] for cell in table["image"].to_pylist()], table["label"].to_numpy(), names
+
+
+def write_folder(folder: Path, files: Sequence[bytes], labels: Iterable[int], names: list[str]) -> Path:
+    """Class folders, unless they are there already."""
+    if not folder.exists():
+        partial = folder.with_name(f"{folder.name}.partial")
+        for index, (file, label) in enumerate(zip(files, labels, strict=True)):
+            path = partial / names[label] / f"{index:05d}.{'png' if file[1:4] == b'PNG' else 'jpg'}"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(file)
+        partial.rename(folder)
+    return folder
+
+
+def cifar100_part(name: str, first: int, last: int) -> Path:
+    """Training images `first` to `last` of each class, as an .npz file."""
+    from PIL import Image
+
+    if not (path := WORK / "data" / f"{name}.npz").exists():
+        files, labels, names = rows("cifar100", "train")
+        chosen = np.concatenate([np.flatnonzero(labels == label)[first:last] for label in range(100)])
+        images = np.stack([np.asarray(Image.open(io.BytesIO(files[index])).convert("RGB")) for index in chosen])
+        path.parent.mkdir(parents=True, exist_ok=True)
+        np.savez(
+            partial := path.with_name(f"{name}-{os.getpid()}.npz"), images=images, labels=labels[chosen], classes=names
+        )
+        partial.replace(path)
+    return path
+
+
+def command(*words: object, **flags: object) -> list[str]:
+    line = [sys.executable, "-m", "ncmi_audit", *map(str, words)]
+    for name, value in flags.items():
+        line += [f"--{name.replace('_', '-')}", *([] if value is True else [str(value)])]
+    return line
+
+
+def audit(name: str, *words: object, **flags: object) -> dict[str, Any]:
+    """The record of one ncmi-audit command. A finished one is not run again, so a benchmark can be resumed."""
+    folder, line = WORK / name, command(*words, **flags, out=WORK / name)
+    done, same = folder / "audit.json", folder / "command.json"
+    if not (same.exists() and json.loads(same.read_text()) == line[1:]):
+        print(f"running {name}", file=sys.stderr, flush=True)
+        result = subprocess.run(line, capture_output=True, text=True)
+        if result.returncode not in (0, 3):
+            sys.exit(result.stderr)
+        same.write_text(json.dumps(line[1:]))
+    return json.loads(done.read_text())
+
+
+def scores(record: dict[str, Any], model: int = -1) -> dict[str, Any]:
+    return record["models"][model]["splits"][record["sign_off"]]
+
+
+def spread(values: Iterable[float], digits: int = 2, scale: float = 1) -> str:
+    """The mean and the standard deviation."""
+    values = [scale * value for value in values]
+    return f"{statistics.mean(values):.{digits}f} ± {statistics.stdev(values):.{digits}f}"
+
+
+def hardware() -> str:
+    lines = Path("/proc/cpuinfo").read_text().splitlines() if Path("/proc/cpuinfo").exists() else []
+    name = next((line.partition(": ")[2] for line in lines if line.startswith("model name")), platform.processor())
+    return f"{name}, {os.cpu_count()} cores"
+
+
+def table(title: str, headings: Sequence[str], body: Iterable[Sequence[object]]) -> None:
+    """In Markdown, ready for the docs."""
+    print(f"\n{title} ({hardware()})\n")
+    for row in (headings, ["---"] * len(headings), *body):
+        print("| " + " | ".join(map(str, row)) + " |", flush=True)
+
+
+def exported(name: str) -> Path:
+    """A timm model as an ONNX file, with timm's preprocessing in a config.json beside it."""
+    if not (path := WORK / "models" / name / f"{name}.onnx").exists():
+        import timm
+        import torch
+
+        network = timm.create_model(name, pretrained=True).eval()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        (path.parent / "config.json").write_text(json.dumps({"pretrained_cfg": network.pretrained_cfg}))
+        axes = {"input_names": ["images"], "output_names": ["logits"], "dynamic_axes": {"images": [0], "logits": [0]}}
+        torch.onnx.export(network, (torch.zeros(1, 3, 224, 224),), path, dynamo=False, opset_version=17, **axes)
+    return path
+
+
+def photo_ninths(ninth: int) -> tuple[Path, Path]:
+    """Every ninth photo, sorted by class, to calibrate on; and the other 480 to score."""
+    files, labels, names = rows("photos", "test")
+    order = np.argsort(np.array(names)[labels], kind="stable")
+    parts = {"calibration": order[ninth::9], "scored": np.delete(order, slice(ninth, None, 9))}
+    calibration, scored = (
+        write_folder(WORK / "data" / f"photos-{ninth}-{part}", [files[i] for i in chosen], labels[chosen], names)
+        for part, chosen in parts.items()
+    )
+    return calibration, scored

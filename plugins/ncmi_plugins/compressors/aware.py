@@ -1,0 +1,58 @@
+"""Quantisation-aware training: the float graph in torch, rounding as a plan would, with straight-through gradients."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from onnx import ModelProto
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+from ncmi_plugins.compressors.bench import Bench
+from ncmi_plugins.compressors.calibration import Range
+from ncmi_plugins.compressors.qdq import LEVELS, Layer, Plan, integer_nodes
+from ncmi_plugins.onnx_graph import surgery
+from ncmi_plugins.onnx_graph.executor import executor_for
+from ncmi_plugins.onnx_graph.operators import straight_through
+
+
+class RoundedWeights(nn.Module):
+    def __init__(self, levels: int) -> None:
+        super().__init__()
+        self.levels = levels
+
+    def forward(self, weight: Tensor) -> Tensor:
+        scale = (weight.detach().abs().amax(list(range(1, weight.ndim)), keepdim=True) / self.levels).clamp(min=1e-30)
+        return straight_through(weight, (weight / scale).round() * scale)
+
+
+def _rounded(bounds: Range, x: Tensor) -> Tensor:
+    scale = (bounds[1] - bounds[0]) / 255
+    return torch.fake_quantize_per_tensor_affine(x.float(), scale, round(-bounds[0] / scale), 0, 255)
+
+
+def train_aware(
+    bench: Bench,
+    layers: dict[str, Layer],
+    plan: Plan,
+    ranges: dict[str, Range],
+    recover: Callable[[nn.Module, nn.Linear | None, bool], None],
+) -> ModelProto:
+    """The float graph, with weights that suit the plan and these ranges."""
+    module, users = (
+        executor_for(bench.runner, bench.inputs[:4], torch.device("cpu")),
+        surgery.consumers(bench.graph.graph),
+    )
+    for node in integer_nodes(bench.graph, plan, set(ranges)):
+        for name in (*node.input, *(() if node.op_type in ("Gemm", "MatMul") else node.output)):
+            fused = [user.op_type for user in users[name]] in (["Relu"], ["Clip"])  # rounded once, after that
+            if name in ranges and not fused:
+                module.taps[name] = partial(_rounded, ranges[name])
+    rounded = []
+    for name, mode in plan.items():
+        if mode != "float" and (layer := module.layer_at.get(layers[name].node.output[0])) is not None:
+            rounded.append(parametrize.register_parametrization(layer, "weight", RoundedWeights(LEVELS[mode])))
+    recover(module, module.head, False)
+    for layer in rounded:
+        parametrize.remove_parametrizations(layer, "weight", leave_parametrized=False)
+    return module.written_into(bench.graph)

@@ -1,0 +1,112 @@
+"""A graph's channels as groups that can only be removed together, found by torch-pruning."""
+
+import warnings
+from typing import Any
+
+import torch
+import torch_pruning as tp
+from onnx import ModelProto
+from torch import Tensor, nn
+
+from ncmi_plugins.onnx_graph import surgery
+from ncmi_plugins.onnx_graph.executor import GraphModule
+from ncmi_plugins.onnx_graph.runtime import Runner
+
+
+def with_flatten(runner: Runner, example: Tensor) -> ModelProto:
+    """A Reshape to N×C names C, which pruning changes. Flatten does the same without it."""
+    model, live = surgery.copy(runner.model), surgery.data_dependent(runner.model.graph)
+    nodes = [
+        n
+        for n in model.graph.node
+        if n.op_type == "Reshape" and surgery.constant(model.graph, n.input[1]) is not None and n.input[0] in live
+    ]
+    if nodes:
+        seen = next(runner.observe([name for node in nodes for name in (node.input[0], node.output[0])], example[:1]))
+        for node in nodes:
+            before, after = seen[node.input[0]], seen[node.output[0]]
+            if after.ndim == 2 and len(after) == len(before):
+                node.op_type = "Flatten"
+                del node.input[1:], node.attribute[:]
+    surgery.tidy(model)
+    return model
+
+
+class Channels:
+    """A group is named by the output tensor of its first layer."""
+
+    def __init__(self, runner: Runner, example: Tensor) -> None:
+        self.module = module = GraphModule(runner.model, runner.scores, runner.batch)
+        self.example = example[:2]
+        self.layers: dict[str, Any] = {
+            name: m for name, m in module.layer_at.items() if isinstance(m, nn.Conv2d | nn.Linear)
+        }
+        self._places: dict[nn.Module, int] = {}  # how often in an image each layer's weights are applied
+
+        def count(layer: Any, _: Any, output: Tensor) -> None:
+            self._places[layer] = output[0].numel() // len(layer.weight)
+
+        hooks = [layer.register_forward_hook(count) for layer in self.layers.values()]
+        with torch.enable_grad(), warnings.catch_warnings(action="ignore"):
+            self._graph = tp.DependencyGraph().build_dependency(module, example_inputs=self.example, verbose=False)
+        for hook in hooks:
+            hook.remove()
+
+    def names(self) -> list[str]:
+        """Every group but the one that holds the class scores."""
+        name_of, last = {layer: name for name, layer in self.layers.items()}, list(self.layers.values())[-1:]
+        roots = [group[0].dep.target.module for group in self._graph.get_all_groups(ignored_layers=last)]
+        return sorted((name_of[root] for root in roots), key=list(self.layers).index)
+
+    def width(self, name: str) -> int:
+        return len(self.layers[name].weight)
+
+    def group(self, name: str, channels: list[int] | None = None) -> Any:
+        layer = self.layers[name]
+        pruner = self._graph.get_pruner_of_module(layer).prune_out_channels
+        return self._graph.get_pruning_group(
+            layer, pruner, list(range(self.width(name))) if channels is None else channels
+        )
+
+    def macs(self) -> int:
+        return sum(layer.weight.numel() * places for layer, places in self._places.items())  # type: ignore[operator]
+
+    def macs_per_channel(self, name: str) -> float:
+        shares = {}
+        for dependency, indices in self.group(name, [0]):
+            if (layer := dependency.target.module) in self._places:
+                outward = self._graph.is_out_channel_pruning_fn(dependency.handler) or getattr(layer, "groups", 1) > 1
+                shares[layer, outward] = (
+                    layer.weight.numel() * self._places[layer] * len(indices) / layer.weight.shape[0 if outward else 1]
+                )
+        return sum(shares.values())
+
+    @torch.no_grad()
+    def removal_is_sound(self, names: list[str]) -> bool:
+        """Removing a channel must give what silencing it gives. This spoils the module."""
+        for name in names:
+            for dependency, indices in self.group(name, [self.width(name) // 3]):
+                layer = dependency.target.module
+                if isinstance(layer, nn.Module) and self._graph.is_out_channel_pruning_fn(dependency.handler):
+                    for weights in layer.parameters(recurse=False):
+                        weights[indices] = 0
+        expected = self.module(self.example)
+        for name in names:
+            self.group(name, [self.width(name) // 3]).prune()
+        scores = self.module(self.example)
+        return scores.shape == expected.shape and bool((scores - expected).norm() <= 1e-4 * expected.norm())
+
+
+def removable(runner: Runner, example: Tensor) -> list[str]:
+    """torch-pruning guesses how channels pass through reshapes, shuffles and splits. Only checked groups are kept."""
+
+    def sound(names: list[str]) -> list[str]:
+        try:
+            if Channels(runner, example).removal_is_sound(names):
+                return names
+        except (RuntimeError, IndexError, ValueError, AssertionError, TypeError):  # shapes that no longer fit
+            pass
+        return sound(names[: len(names) // 2]) + sound(names[len(names) // 2 :]) if len(names) > 1 else []
+
+    channels = Channels(runner, example)
+    return sound([name for name in channels.names() if channels.width(name) > 1])

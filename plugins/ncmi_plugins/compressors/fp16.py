@@ -1,0 +1,70 @@
+"""Half precision, behind the same inputs and outputs."""
+
+import warnings
+
+import numpy as np
+from onnx import ModelProto, TensorProto, helper, numpy_helper
+
+from ncmi_audit.contracts import Compressed, CompressionContext
+from ncmi_audit.record import CompressionRecord
+from ncmi_plugins.compressors.bench import Bench
+from ncmi_plugins.compressors.calibration import extremes
+from ncmi_plugins.onnx_graph import surgery
+
+_SAFE = float(np.finfo(np.float16).max) / 4  # room for images brighter than any seen
+
+
+def _computed_in_half(model: ModelProto) -> ModelProto:
+    from onnxruntime.transformers import float16, onnx_model
+
+    keep = [*float16.DEFAULT_OP_BLOCK_LIST, "Softmax", "LogSoftmax"]
+    with warnings.catch_warnings(action="ignore"):
+        half = onnx_model.OnnxModel(
+            float16.convert_float_to_float16(surgery.copy(model), keep_io_types=True, op_block_list=keep)
+        )
+    half.topological_sort(is_deterministic=True)
+    return half.model
+
+
+def _stored_in_half(model: ModelProto) -> ModelProto:
+    model, casts = surgery.copy(model), []
+    for tensor in model.graph.initializer:
+        if (
+            tensor.data_type == TensorProto.FLOAT
+            and (values := numpy_helper.to_array(tensor)).size > 64
+            and np.abs(values).max() < _SAFE
+        ):
+            casts.append(helper.make_node("Cast", [f"w16_{len(casts)}"], [tensor.name], to=TensorProto.FLOAT))
+            tensor.CopyFrom(numpy_helper.from_array(values.astype(np.float16), casts[-1].input[0]))
+    surgery.set_constants(model, [], before=casts)
+    return model
+
+
+def _overflows(bench: Bench) -> bool:
+    """A CPU widens most half-precision operators, so running the graph here would not show it."""
+    graph = bench.graph.graph
+    outputs = [node.output[0] for node in graph.node if node.domain == ""]
+    peaks = [max(-low, high) for low, high in extremes(bench.runner, outputs, bench.inputs).ranges.values()]
+    peaks += [np.abs(numpy_helper.to_array(t)).max(initial=0) for t in graph.initializer if t.data_type == t.FLOAT]
+    return max(peaks, default=0) > _SAFE
+
+
+class Fp16:
+    """Half-precision weights and arithmetic; weights alone where that would overflow."""
+
+    def compress(self, context: CompressionContext) -> Compressed:
+        bench = Bench(context)
+        half = None if _overflows(bench) else bench.consider("half precision", _computed_in_half(bench.graph))
+        bench.consider("16-bit weights only", _stored_in_half(bench.graph))
+        start = bench.time()
+        # A CPU gains nothing from half-precision arithmetic, but it is what a GPU wants fp16 for.
+        chosen = half if half and half.passes and context.settings.goal == "size" else bench.choose()
+        if chosen is half:
+            summary = "Weights and arithmetic are in half precision. For a CPU, --goal latency picks the faster form."
+        else:
+            summary = "Weights are stored in half precision, and arithmetic stays in float32."
+            summary += "" if half else " Some values would overflow half precision."
+        record = CompressionRecord(
+            method="fp16", summary=summary, scores={"kl": chosen.damage.kl}, **dict(bench.exhibits(start, chosen))
+        )
+        return Compressed(chosen.graph, record)

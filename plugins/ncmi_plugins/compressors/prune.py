@@ -1,0 +1,107 @@
+"""Structured pruning to a share of the MACs, then recovery."""
+
+import torch
+import torch_pruning as tp
+from torch import Tensor
+from torch.nn import functional
+
+from ncmi_audit.contracts import Compressed, CompressionContext
+from ncmi_audit.errors import Unsupported, brief
+from ncmi_audit.progress import track
+from ncmi_audit.record import CompressionRecord, Finding, Table
+from ncmi_plugins.compressors.bench import Bench
+from ncmi_plugins.compressors.channels import Channels, removable, with_flatten
+from ncmi_plugins.onnx_graph.executor import executor_for
+
+_ROUNDS, _BATCH = 6, 8
+
+
+def narrower(width: int) -> int | None:
+    """The next width down that vector kernels are quick at."""
+    return (width - 1) // 16 * 16 or next((small for small in (8, 4) if small < width), None)
+
+
+def _taylor(channels: Channels, names: list[str], context: CompressionContext) -> dict[str, Tensor]:
+    """What the loss would gain without each channel: the squares of first-order terms, which is Fisher information."""
+    importance = tp.importance.GroupTaylorImportance(group_reduction="mean", normalizer=None, multivariable=True)
+    groups, totals = {name: channels.group(name) for name in names}, dict.fromkeys(names, torch.zeros(()))
+    for inputs, labels in zip(context.inputs.split(_BATCH), context.labels.split(_BATCH), strict=True):
+        channels.module.zero_grad()
+        with torch.enable_grad():
+            functional.cross_entropy(context.to_logits(channels.module(inputs)), labels).backward()
+        totals = {name: totals[name] + importance(group) ** 2 for name, group in groups.items()}
+    channels.module.zero_grad()
+    return totals
+
+
+def _magnitude(channels: Channels, names: list[str], _: CompressionContext) -> dict[str, Tensor]:
+    """Relative to the group's mean and weighted by its cost, which thins all groups about evenly."""
+    importance = tp.importance.GroupMagnitudeImportance(p=2, normalizer="mean")
+    return {name: importance(channels.group(name)) * channels.macs_per_channel(name) for name in names}
+
+
+def _thin(channels: Channels, names: list[str], context: CompressionContext) -> None:
+    """Remove whatever loses least for each MAC saved. The scores go stale, so they are taken again in rounds."""
+    whole, rank = channels.macs(), _taylor if context.settings.importance == "taylor" else _magnitude
+    floors = {name: channels.width(name) // 8 for name in names}
+    for round_ in track(range(1, _ROUNDS + 1), "Pruning"):
+        target = whole * context.settings.macs ** (round_ / _ROUNDS)
+        scores = rank(channels, names, context) if channels.macs() > target else {}
+        while channels.macs() > target:
+            offers = []
+            for name, score in scores.items():
+                if (width := narrower(len(score))) and width >= floors[name]:
+                    least = score.topk(len(score) - width, largest=False)
+                    offers.append(
+                        (float(least.values.mean()) / channels.macs_per_channel(name), name, least.indices.tolist())
+                    )
+            if not offers:
+                raise Unsupported(
+                    f"with every removable channel gone, {channels.macs() / whole:.0%} of its MACs remain. The rest are "
+                    "in narrow layers, or tied by reshapes, shuffles, grouped convolutions or normalisation across channels",
+                    "Ask for a larger --macs, or use int8.",
+                )
+            _, name, gone = min(offers)
+            channels.group(name, sorted(gone)).prune()
+            scores[name] = scores[name][[index for index in range(len(scores[name])) if index not in gone]]
+
+
+class Prune:
+    """Removes whole channels of a convolutional network down to --macs, and retrains it."""
+
+    def compress(self, context: CompressionContext) -> Compressed:
+        bench, example = Bench(context), context.inputs[:4]
+        if not any(node.op_type == "Conv" for node in bench.graph.graph.node):
+            raise Unsupported("it has no convolutions to prune")
+        runner = bench.runner_of(with_flatten(bench.runner, example))
+        executor_for(runner, example, torch.device("cpu"))
+        try:
+            names, channels = removable(runner, example), Channels(runner, example)
+            widths, whole = {name: channels.width(name) for name in channels.layers}, channels.macs()
+            _thin(channels, names, context)
+        except (RuntimeError, IndexError, KeyError, TypeError, AttributeError) as error:
+            raise Unsupported(f"its channels cannot be traced ({brief(error)})") from error
+        module, findings = channels.module, []
+        chosen = bench.consider("pruned", module.written_into(runner.model))
+        if context.recover:
+            context.recover(module, module.head, True)
+            chosen = bench.consider("pruned and recovered", module.written_into(runner.model))
+        else:
+            findings.append(
+                Finding(
+                    level="warning",
+                    title="The pruned model was not retrained",
+                    detail="Pruning without recovery nearly always loses much accuracy.",
+                    action="Give training images with --train or --holdout.",
+                )
+            )
+        exhibits, kept = bench.exhibits(bench.time(), chosen, judged=False), channels.macs() / whole
+        rows = [
+            [name, before, channels.width(name)] for name, before in widths.items() if channels.width(name) < before
+        ]
+        exhibits.tables.append(
+            Table(title="Channels", columns={"Layer's output": "text", "Before": "count", "After": "count"}, rows=rows)
+        )
+        summary = f"Pruning narrowed {len(rows)} of {len(widths)} layers, and left {kept:.0%} of the MACs."
+        record = CompressionRecord(method="prune", summary=summary, scores={"macs_kept": kept}, tables=exhibits.tables)
+        return Compressed(chosen.graph, record, findings)
