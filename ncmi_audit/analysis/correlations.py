@@ -22,7 +22,9 @@ def _reading(across: str, outcome: str, n: int, own: Coefficients | None, rival:
         return f"There is no coefficient, because one of the two does not vary across these {n:,} {across}."
     low, high = own.spearman_interval
     if low <= 0 <= high:
-        return f"These {n:,} {across} show no clear link between {own.predictor} and {outcome}."
+        text = f"These {n:,} {across} show no clear link between {own.predictor} and {outcome}."
+        linked = rival and rival.spearman_interval and rival.spearman_interval[0] * rival.spearman_interval[1] > 0
+        return f"{text} They do for plain {rival.predictor}." if rival and linked else text
     strength = "strongly" if abs(own.spearman) >= 0.7 else "moderately" if abs(own.spearman) >= 0.4 else "weakly"
     text = f"Higher {own.predictor} goes {strength} with {'higher' if low > 0 else 'lower'} {outcome}."
     if rival is None or rival.spearman is None:

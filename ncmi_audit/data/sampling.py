@@ -36,11 +36,13 @@ def proportional_subset(labels: np.ndarray, size: int, seed: int) -> np.ndarray:
     return np.sort(by_class[((np.arange(size) + 0.5) * len(labels) / size).astype(int)])
 
 
-def limited(split: Split, size: int | None, seed: int) -> Split:
+def limited(split: Split, size: int | None, seed: int, per_class: int = 10) -> Split:
+    """With too little room for every class, fewer classes with `per_class` images each."""
     if size is None or size >= len(split):
         return split
-    roomy = size >= 5 * len(np.unique(split.labels))
-    return split.take((proportional_subset if roomy else balanced_subset)(split.labels, size, seed))
+    if 2 * size >= per_class * len(np.unique(split.labels)):
+        return split.take(proportional_subset(split.labels, size, seed))
+    return split.take(balanced_subset(split.labels, size, seed, per_class))
 
 
 def hold_out(split: Split, fraction: float, group_by: str | None, seed: int) -> tuple[Split, Split]:

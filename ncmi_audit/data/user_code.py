@@ -12,6 +12,8 @@ from PIL import Image
 
 from ncmi_audit.errors import AuditError, brief
 
+_TRIAL_SIZE = (251, 251)  # no model's
+
 
 def import_function(reference: str) -> Callable[..., Any]:
     file, _, name = reference.rpartition(":")
@@ -40,8 +42,9 @@ class UserPreprocessing:
     def __init__(self, reference: str) -> None:
         self._reference, self._function = reference, import_function(reference)
         with np.errstate(all="ignore"):
-            black, white, red = (self._call(Image.new("RGB", (256, 256), c)) for c in ("black", "white", "red"))
+            black, white, red = (self._call(Image.new("RGB", _TRIAL_SIZE, c)) for c in ("black", "white", "red"))
         self.size, self.channels = (black.shape[0], black.shape[1]), black.shape[2]
+        self.resizes = self.size != _TRIAL_SIZE
         self.finished = black.dtype != np.uint8
         centre = (self.size[0] // 2, self.size[1] // 2)
         low, span = black[centre].astype(float), white[centre].astype(float) - black[centre]

@@ -32,7 +32,9 @@ def stated_settings(model: Model, entry: ModelEntry, split: Split, settings: Set
     layers = [(settings.origin(name), {name: value}) for name, value in own.items()]
     if entry.preprocess:
         function = user_preprocessing(entry.preprocess)
-        values = {"preprocess": entry.preprocess, "size": function.size, "resize": "stretch"}
+        values: dict[str, Any] = {"preprocess": entry.preprocess}
+        if function.resizes:
+            values |= {"size": function.size, "resize": "stretch"}
         values["color"] = "grey" if function.channels == 1 else "bgr" if function.bgr else own.get("color", "rgb")
         if function.finished:
             values |= {"mean": function.mean, "std": function.std}

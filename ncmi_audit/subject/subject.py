@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ncmi_audit.contracts import Model, SavedOutputs, Split
 from ncmi_audit.data.pixels import Indices, Pixels, batched
+from ncmi_audit.data.user_code import user_preprocessing
 from ncmi_audit.devices import out_of_memory
 from ncmi_audit.errors import AuditError, Unsupported, brief
 from ncmi_audit.record import ClassMap, Finding, Preprocessing
@@ -140,8 +141,8 @@ class Subject:
     def preparation(self) -> Preparation:
         """What a written model must carry in order to be used with no flags."""
         settings = self.recipe.settings()
-        if settings.pop("preprocess", None):  # the function sees to resizing, and a model file may not name code
-            del settings["resize"], settings["interpolation"]
+        if (function := settings.pop("preprocess", None)) and user_preprocessing(function).resizes:
+            del settings["resize"], settings["interpolation"]  # that is the function's work, and a file may not name code
         return Preparation(**settings, classes=self.output_names)
 
 

@@ -20,7 +20,7 @@ from ncmi_audit.training.cmic import divergence
 from ncmi_plugins.onnx_graph import surgery
 from ncmi_plugins.onnx_graph.runtime import Runner, open_session, session_options
 
-_SAME_SIZE = 1.1  # sizes this close count as equal, and speed decides
+_SAME = 1.1  # sizes or latencies this close count as equal
 
 
 def optimised(model: ModelProto, level: ort.GraphOptimizationLevel) -> ModelProto:
@@ -59,7 +59,7 @@ class Damage:
     drop: float
     least_drop: float  # the low end of its interval
     ncmi: float | None
-    ncmi_shift: float
+    ncmi_shift: float | None
 
 
 @dataclass
@@ -113,7 +113,7 @@ class Bench:
             drop=new.error - old.error,
             least_drop=paired_interval(int((was & ~now).sum()), int((now & ~was).sum()), len(labels))[0],
             ncmi=new.ncmi,
-            ncmi_shift=abs((new.ncmi or 0) - (old.ncmi or 0)),
+            ncmi_shift=None if new.ncmi is None or old.ncmi is None else abs(new.ncmi - old.ncmi),
         )
 
     def tolerates(self, damage: Damage) -> bool:
@@ -149,13 +149,14 @@ class Bench:
         return start
 
     def choose(self) -> Candidate:
-        """Among those that pass, the goal decides. If none does, the least damaged."""
+        """Among those that pass, size (if it is the goal), then speed, then damage. If none passes, the least damaged."""
         if not (passing := [candidate for candidate in self.candidates if candidate.passes]):
             return min(self.candidates, key=lambda candidate: candidate.damage.kl)
         if self.context.settings.goal == "size":
             smallest = min(candidate.size for candidate in passing)
-            passing = [candidate for candidate in passing if candidate.size <= _SAME_SIZE * smallest]
-        return min(passing, key=lambda candidate: candidate.latency)
+            passing = [candidate for candidate in passing if candidate.size <= _SAME * smallest]
+        fastest = min(candidate.latency for candidate in passing)
+        return min((c for c in passing if c.latency <= _SAME * fastest), key=lambda candidate: candidate.damage.kl)
 
     def exhibits(self, start: Candidate, chosen: Candidate, judged: bool = True) -> Exhibits:
         def status(candidate: Candidate) -> str:

@@ -22,7 +22,7 @@ _RANKING_MACS, _FEWEST_RANKING_IMAGES = 1e10, 32
 _SPARE = 0.015  # the smallest layers, up to this share of the weights, cost almost nothing to leave in float
 RANKINGS: dict[str, Callable[[Damage], float]] = {
     "kl": lambda damage: damage.kl,
-    "ncmi": lambda damage: damage.ncmi_shift,
+    "ncmi": lambda damage: damage.ncmi_shift or 0.0,
     "top1": lambda damage: damage.drop,
 }
 
@@ -86,7 +86,7 @@ class Search:
     def protect(self, harm: dict[str, Damage], fallback: Plan) -> None:
         """Bisect on how many of the most sensitive layers leave integer arithmetic."""
         rank = RANKINGS[self.context.settings.rank_by]
-        order = sorted(self.layers, key=lambda name: -rank(harm[name]))
+        order = sorted(self.layers, key=lambda name: (-rank(harm[name]), -harm[name].kl))
 
         def passes(count: int) -> bool:
             plan = self.all_integer | {name: fallback[name] for name in order[:count]}

@@ -49,7 +49,7 @@ def blur(images: Tensor, sigma: float, _: torch.Generator) -> Tensor:
 def pixelate(images: Tensor, block: float, _: torch.Generator) -> Tensor:
     size = [max(1, round(side / (1 + (block - 1) * _scale(images)))) for side in images.shape[2:]]
     return functional.interpolate(
-        functional.interpolate(images, size, mode="area"), images.shape[2:], mode="nearest-exact"
+        functional.interpolate(images, size, mode="bilinear", antialias=True), images.shape[2:], mode="nearest-exact"
     )
 
 
@@ -61,7 +61,7 @@ CORRUPTIONS: dict[str, tuple[Callable[[Tensor, float, torch.Generator], Tensor],
     "noise": (noise, (0.02, 0.05, 0.1)),
     "speckles": (speckles, (0.005, 0.02, 0.05)),
     "blur": (blur, (0.45, 0.7, 1.0)),
-    "pixelation": (pixelate, (1.15, 1.5, 2.0)),
+    "pixelation": (pixelate, (1.07, 1.4, 2.0)),
     "JPEG": (lambda images, quality, _: jpeg(images, quality), (75, 40, 15)),
     "contrast": (contrast, (0.65, 0.4, 0.2)),
     "brightness": (lambda images, added, _: images + added, (0.1, 0.25, 0.4)),

@@ -1,0 +1,64 @@
+import os
+import shutil
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from hypothesis import settings
+
+from tests.support.world import draw, export, trained, truth, write_folder
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+if os.environ.get("PYTEST_XDIST_WORKER"):  # the workers already fill the cores
+    torch.set_num_threads(1)
+    os.environ["OMP_NUM_THREADS"] = "1"
+_SHARED = os.environ.get("NCMI_AUDIT_TEST_DATA") and Path(os.environ["NCMI_AUDIT_TEST_DATA"]).resolve()
+
+
+@pytest.fixture(autouse=True)
+def _own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def shared():
+    if not _SHARED:
+        pytest.skip("NCMI_AUDIT_TEST_DATA does not name the folder of real models and data")
+    return _SHARED
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def device(request):
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("there is no GPU")
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def world(tmp_path_factory):
+    """Read only. `val` has no `train` beside it; `root` has both."""
+    folder, (images, labels) = tmp_path_factory.mktemp("world"), draw(25)
+    paths = write_folder(folder / "alone" / "val", images, labels)
+    write_folder(folder / "root" / "val", images, labels)
+    write_folder(folder / "root" / "train", *draw(60, seed=1))
+    torch.save(trained().state_dict(), folder / "weights.pt")
+    (folder / "nets.py").write_text("from tests.support.world import tiny\n")
+    return SimpleNamespace(
+        images=images,
+        labels=labels,
+        paths=paths,
+        val=folder / "alone" / "val",
+        root=folder / "root",
+        model=export(trained(), folder / "model.onnx"),
+        weights=folder / "weights.pt",
+        arch=f"{folder / 'nets.py'}:tiny",
+        truth=truth(images, labels),
+    )
+
+
+@pytest.fixture
+def val(world):
+    """A copy to spoil."""
+    return Path(shutil.copytree(world.val, "val"))

@@ -1,0 +1,140 @@
+import io
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from PIL import Image
+
+from ncmi_audit import registry
+from ncmi_audit.contracts import DatasetLoader
+from ncmi_audit.data.geometry import open_picture
+from ncmi_audit.settings import Settings
+from tests.support.commands import refusal, run
+from tests.support.world import NAMES, STATED, truth
+
+SITES = ["north", "south"] * 75
+
+
+def flat(world, text=None):
+    Path("flat").mkdir()
+    for path in world.paths:
+        shutil.copy(world.val / path, "flat")
+    Path("flat/labels.csv").write_bytes((text or table(world)).encode())
+    return Path("flat")
+
+
+def table(world, row="{file},{name}\n", top=""):
+    rows = (row.format(file=Path(p).name, name=NAMES[y], label=y, site=s, n=n) for n, (p, y, s) in enumerate(zip(world.paths, world.labels, SITES, strict=True)))
+    return top + "".join(rows)
+
+
+def parquet(world, image="image", label="label", **more):
+    def encoded(pixels):
+        Image.fromarray(pixels).save(file := io.BytesIO(), "PNG")
+        return {"bytes": file.getvalue(), "path": None}
+
+    features = {name: {"_type": "ClassLabel", "names": NAMES} for name in (label, *more) if "label" in name}
+    columns = {image: list(map(encoded, world.images)), label: world.labels, **more}
+    metadata = {"huggingface": json.dumps({"info": {"features": features}})}
+    pq.write_table(pa.table(columns, metadata=metadata), "test-00000-of-00001.parquet", row_group_size=40)
+    return Path("test-00000-of-00001.parquet")
+
+
+def npz(world):
+    np.savez("val.npz", images=world.images, labels=world.labels, classes=NAMES)
+    return Path("val.npz")
+
+
+SOURCES = {"folders": lambda world: world.val, "label-file": flat, "parquet": parquet, "npz": npz}
+
+
+@pytest.mark.parametrize("name", registry.installed("datasets"))
+def test_contract(world, name):
+    sources, loader = {kind: make(world) for kind, make in SOURCES.items()}, registry.load("datasets", name)()
+    assert isinstance(loader, DatasetLoader)
+    assert [kind for kind, path in sources.items() if loader.accepts(path, Settings())] == [name]
+    (split,) = loader.load(sources[name], Settings()).values()
+    assert len(set(split.ids)) == len(split) == 150
+    assert [split.classes[label] for label in split.labels] == [NAMES[label] for label in world.labels]
+    for index in (149, 0, 77):
+        assert (np.asarray(open_picture(split.read(index), "")) == world.images[index]).all()
+
+
+def test_litter_nesting_and_links_change_nothing(world, val):
+    for name in (".ipynb_checkpoints/a.png", "__MACOSX/ant/a.png", "ant/.ipynb_checkpoints/a.png"):
+        (val / name).parent.mkdir(parents=True)
+        shutil.copy(val / world.paths[0], val / name)
+    for name in ("ant/._a.jpg", "bee/Thumbs.db", "README.md", "cat/README", ".DS_Store"):
+        (val / name).write_text("litter")
+    (val / "ant/deep/er").mkdir(parents=True)
+    (val / world.paths[0]).rename(val / "ant/deep/er/first.png")
+    (val / "dog").rename("elsewhere")
+    for link, target in {"dog": "../elsewhere", "ant/up": "..", "bee/self": ".", "cat/knot": "knot", "again": "."}.items():
+        (val / link).symlink_to(target)
+    run(world.model, data=val, **STATED).matches(world.truth)
+
+
+@pytest.mark.parametrize(
+    ("row", "top"),
+    [
+        ("{file},{name}\r\n", "\ufefffile,label\r\n"),
+        ("{file};{name};;\r\n;;;\r\n", "Validation set;;;\r\n\r\nDatei;Klasse;;\r\n"),
+        ("{name}\t{file}\n", "class\tpath\n"),
+        ("{file} {label}\n", ""),
+        ('C:\\data\\flat\\{file}, "{name}"\n', "sep=,\n"),
+        ("{n},.\\{file},{label}.0\n", ",image,target\n"),
+    ],
+)
+def test_label_files_as_people_save_them(world, row, top):
+    run(world.model, data=flat(world, table(world, row, top)), **STATED).matches(world.truth)
+
+
+@pytest.mark.parametrize(
+    ("extra", "message"),
+    [("gone.png,ant", "missing: gone.png"), ("0000.png,bee", "another label: 0000.png"), ("0000.png,", "no label")],
+)
+def test_a_faulty_label_file_names_its_rows(world, extra, message):
+    assert message in refusal("run", world.model, data=flat(world, table(world) + extra))
+
+
+def test_a_repeated_row_is_scored_once_and_named(world):
+    report = run(world.model, data=flat(world, table(world) + "0001.png,ant"), **STATED)
+    report.matches(world.truth)
+    assert "0001.png more than once" in report.findings
+
+
+def test_parquet_columns_are_found_by_type(world):
+    run(world.model, data=parquet(world, "img", "fine_label"), **STATED).matches(world.truth)
+    path = parquet(world, "img", "fine_label", coarse_label=world.labels // 2)
+    assert "--label-column" in refusal("run", world.model, data=path)
+    run(world.model, data=path, label_column="fine_label", **STATED).matches(world.truth)
+
+
+@pytest.mark.parametrize("kind", ["label file", "parquet"])
+def test_slices(world, kind):
+    data = parquet(world, site=SITES) if kind == "parquet" else flat(world, table(world, "{file},{name},{site}\n", "file,label,Site\n"))
+    report = run(world.model, data=data, slice_by="site", **STATED)
+    south, expected = report.scores["slices"]["site"]["south"], truth(world.images[1::2], world.labels[1::2])
+    assert (south["error"], south["ncmi"]) == pytest.approx((expected["error"], expected["ncmi"]), rel=1e-4)
+    assert "By site" in report.page
+
+
+@pytest.mark.parametrize("scale", [lambda x: x / 255, lambda x: x * 1.0, lambda x: x.transpose(0, 3, 1, 2) / 127.5 - 1])
+def test_arrays_on_any_scale(world, scale):
+    np.savez_compressed("digits.npz", x_test=scale(world.images), y_test=np.eye(6)[world.labels])
+    run(world.model, data="digits.npz", **STATED).matches(world.truth)
+
+
+@pytest.mark.parametrize("name", ["val.npz", "val.parquet", "val.zip"])
+def test_a_damaged_file_is_refused(world, name):
+    Path(name).write_text("not what it says")
+    assert name in refusal("run", world.model, data=name)
+
+
+def test_pickled_arrays_are_not_loaded(world):
+    np.savez("val.npz", images=np.array([{}], object), labels=[0])
+    assert "pickled" in refusal("run", world.model, data="val.npz")
