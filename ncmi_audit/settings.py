@@ -143,7 +143,7 @@ class Training(Options):
     teacher: str | None = option("Distil from this model as well. [default: the original, in finetune]", "MODEL")
     teacher_arch: str | None = option("As --arch, for the teacher.", "NAME")
     distil: Literal["classic", "ttm"] = option("Soften both models, or only the teacher.", default="classic")
-    distil_temperature: Positive = option("The distillation temperature.", "T", 4.0)
+    distil_temperature: Positive | None = option("[default: 4; 1 when a finished model teaches itself]", "T")
     distil_weight: Weight | None = option("The distillation term's weight; 0 turns it off. [default: 1]", "X")
     epochs: Positive | None = option("Passes over the training images. [default: 60 from scratch, else by steps]", "N")
     lr: Positive | None = option("The peak learning rate. [default: by the kind of model]", "X")

@@ -62,3 +62,13 @@ def world(tmp_path_factory):
 def val(world):
     """A copy to spoil."""
     return Path(shutil.copytree(world.val, "val"))
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (path := next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)):
+        pytest.skip("Chromium is not installed")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path)

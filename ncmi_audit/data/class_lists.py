@@ -41,7 +41,9 @@ def read_class_list(path: Path, outputs: int, known: list[str]) -> list[str]:
         return rows[0]
     rows = [[row[0].rstrip(",;"), *row[1:]] for row in rows if row[0].rstrip(",;") or len(row) > 1]
     spaced = [re.split(r"[:\s]\s*", row[0], maxsplit=1) for row in rows]
-    if not keys & {name_key(row[0]) for row in rows} and all(row[1:] and re.fullmatch(r"n?\d+", row[0]) for row in spaced[-2:]):
+    if not keys & {name_key(row[0]) for row in rows} and all(
+        row[1:] and re.fullmatch(r"n?\d+", row[0]) for row in spaced[-2:]
+    ):
         rows = spaced  # `0 tench` or `n01440764 tench`
 
     # Only lines beyond the number of outputs can be titles, and only above the headings or the first known name.

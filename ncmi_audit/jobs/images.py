@@ -107,7 +107,9 @@ class Images:
     def unseen(self, source: Split, geometry: Geometry, most: int | None = None) -> Pixels:
         """Up to `most` of `source`, without any image that is also audited."""
         pixels = Pixels(
-            self.readable("the training images", limited(source, most, self.settings.seed, per_class=3)), geometry, keep=True
+            self.readable("the training images", limited(source, most, self.settings.seed, per_class=3)),
+            geometry,
+            keep=True,
         )
         digests, audited = pixels.digests(), {name: self.pixels(name, geometry).digests() for name in self.splits}
         repeated = np.isin(digests, np.concatenate(list(audited.values())))

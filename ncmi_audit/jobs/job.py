@@ -70,8 +70,10 @@ class Job:
         others = [*self.images.splits.values(), *([self.images.train] if self.images.train else [])]
         splits = [on, *others] if on else others
 
+        ours = Path(entry.source).parent == self.workspace.staging
+
         def settled() -> Subject:
-            subject = settle(model, entry, splits, self.settings, baseline)
+            subject = settle(model, entry, splits, self.settings, baseline, ours)
             return replace(subject, model=None)  # type: ignore[arg-type]  # each rank has its own
 
         subject = replace(self.ranks.decide(settled), model=model, entry=entry, name=model_name(entry))

@@ -1,6 +1,5 @@
 """Models that a job writes: where they go, and how they come back to be audited."""
 
-from dataclasses import replace
 from pathlib import Path
 
 from ncmi_audit.errors import AuditError, listing
@@ -35,6 +34,4 @@ def reload(job: Job, path: Path, original: Subject, baseline: Subject | None) ->
         arch=given.arch if same_format else None,
         output_name=given.output_name if same_format else None,
     )
-    subject = job.load(entry, baseline)
-    told = {finding.title for finding in baseline.findings} if baseline else set()
-    return replace(subject, findings=[finding for finding in subject.findings if finding.title not in told])
+    return job.load(entry, baseline)

@@ -1,5 +1,6 @@
 """Settle preprocessing and class mapping once, before scoring: by what is stated, else by evidence, else not at all."""
 
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,16 +14,16 @@ from ncmi_audit.data.class_lists import read_class_list
 from ncmi_audit.data.geometry import Geometry
 from ncmi_audit.data.pixels import Pixels, picture
 from ncmi_audit.data.user_code import user_preprocessing
-from ncmi_audit.errors import AuditError, listing
+from ncmi_audit.errors import AuditError
 from ncmi_audit.record import DETECTED, ClassMap, Finding, Preprocessing
 from ncmi_audit.settings import ModelEntry, Preparation, Settings
-from ncmi_audit.subject.class_maps import REMEDY, class_maps, informative, output_names
+from ncmi_audit.subject.class_maps import class_maps, informative, output_names
+from ncmi_audit.subject.evidence import better_usual_recipe, choose
 from ncmi_audit.subject.recipe import Recipe, as_flags, recipes
 from ncmi_audit.subject.subject import ModelFailure, Subject
-from ncmi_audit.subject.trials import FIRST, Entrant, Trials, balanced_accuracy, fit_permutation
+from ncmi_audit.subject.trials import FIRST, Entrant, Trials
 
 BASELINE = "the first model"
-_FAR_WORSE = 0.10
 _THUMBNAILS = Recipe(Geometry((48, 48)))
 
 
@@ -113,92 +114,63 @@ def _read_outputs(subject: Subject, split: Split, stated: str | None) -> tuple[i
     )
 
 
-def _refuse_permutation(trials: Trials, chosen: Entrant, rivals: list[Entrant], lost: bool) -> None:
-    """A good model under the wrong class order looks like a bad one, and NCMI cannot tell."""
-    if not lost and balanced_accuracy(*trials.outcomes(chosen, FIRST)) > 0.7:
-        return
-    classes = len(np.unique(trials.sample.labels))
-    size = min(len(trials.sample), max(256, 4 * classes))
-    # Under wrong labels the lowest cross-entropy goes to the flattest recipe, so each gets its chance.
-    fits = [(*fit_permutation(*trials.outcomes(entrant, size)), entrant) for entrant in [chosen, *rivals]]
-    mapping, fitted, entrant = max(fits, key=lambda fit: fit[1])
-    actual = max(balanced_accuracy(*trials.outcomes(e, size)) for e in (chosen, entrant))
-    if classes < 2 or fitted - actual < max(0.2, 1.5 / size**0.5):
-        return
-    names = {index: name for name, index in trials.maps[chosen.mapping].outputs.items()}
-    moves = [f"{names[label]} → output {output}" for label, output in mapping.items() if label != output]
-    raise AuditError(
-        f"The classes seem to be in another order in {chosen.subject.entry.source}. With "
-        f"{trials.maps[chosen.mapping].method}, {actual:.0%} of images are right, but the predictions follow a "
-        f"permutation of the labels, under which {fitted:.0%} are: {listing(moves, 30)}.",
-        REMEDY,
-    )
-
-
-def _refuse_unclear_map(trials: Trials, chosen: Entrant) -> None:
-    size = trials.seen(chosen.subject)
-    for rival in (Entrant(chosen.subject, index) for index in range(len(trials.maps))):
-        if rival != chosen and not (trials.behind(rival, chosen, size) or trials.gains(chosen, rival, 0.0)):
-            raise AuditError(
-                f"Two class orders fit {chosen.subject.entry.source} about equally: "
-                f"{trials.maps[chosen.mapping].method}, and {trials.maps[rival.mapping].method}.",
-                REMEDY,
-            )
-
-
-def _better_usual_recipe(trials: Trials, chosen: Entrant, usual: list[Recipe]) -> Finding | None:
-    if trials.correct(chosen, FIRST).mean() > 1 - _FAR_WORSE:
+def _inherited(baseline: Subject, model: Model, stated: dict[str, Any], candidates: list[Recipe]) -> Recipe | None:
+    """The first model's recipe, as far as this model can take it."""
+    shape = baseline.recipe.geometry
+    fitting = [recipe for recipe in candidates if recipe.geometry.grey == shape.grey]
+    if not (fitting and baseline.takes_images) or "mean" in stated or model.facts.input_range:
         return None
-    rivals = [Entrant(replace(chosen.subject, recipe=recipe), chosen.mapping) for recipe in usual]
-    best = max(rivals, key=lambda rival: trials.correct(rival, FIRST).mean())
-    if not (lead := trials.gains(best, chosen, _FAR_WORSE)):
-        return None
-    return Finding(
-        level="problem",
-        title="The stated preprocessing does far worse than a usual one",
-        detail=f"All figures here use the stated one. With {best.subject.recipe.describe()}, top-1 on a sample is "
-        f"about {100 * lead:.0f} points higher.",
-        action=f"Check what the model was trained with. The better recipe is: {as_flags(best.subject.recipe.settings())}",
+    same_size = stated.get("size", model.facts.size) in (None, shape.size) and "preprocess" not in stated
+    return replace(baseline.recipe, geometry=shape if same_size else fitting[0].geometry, layout=fitting[0].layout)
+
+
+def _class_maps(
+    splits: list[Split], outputs: int, names: list[str] | Path | None, origin: str, baseline: Subject | None
+) -> tuple[list[ClassMap], list[str] | None]:
+    """The candidates, and the model's names for its outputs."""
+    split, classes = splits[0], list(dict.fromkeys(name for each in splits for name in each.classes))
+    present = [split.classes[label] for label in np.unique(split.labels)]
+    limits.check_table(len(present), outputs)
+    if isinstance(names, Path):
+        names, origin = read_class_list(names, outputs, classes), str(names)
+    if not baseline or baseline.outputs != outputs or informative(names):
+        return class_maps(classes, present, split.ordered, outputs, names, origin), names
+    maps = [ClassMap(method="as for the first model", outputs=baseline.class_map.outputs)]
+    with suppress(AuditError):  # the first model's map then stands alone
+        maps += [
+            m for m in class_maps(classes, present, split.ordered, outputs, None, "") if m.outputs != maps[0].outputs
+        ]
+    return maps, baseline.output_names
+
+
+def _account(
+    trials: Trials, chosen: Entrant, subjects: list[Subject], origins: dict[str, str], otherwise: str
+) -> Preprocessing:
+    """The choice, where each part of it came from, and the runners-up."""
+    subject = chosen.subject
+    pinned = subject.recipe.settings() if subject.takes_images else {}
+    pinned["outputs"] = "probabilities" if subject.probabilities else "logits"
+    tried = [Entrant(s, i) for s in subjects for i in range(len(trials.maps)) if s is subject or i == chosen.mapping]
+    tried = [entrant for entrant in tried if trials.seen(entrant.subject)]
+    tried.sort(key=lambda entrant: (entrant != chosen, -trials.seen(entrant.subject), trials.trial(entrant).error))
+    return Preprocessing(
+        settings=pinned,
+        origins={name: origins.get(name, otherwise) for name in pinned},
+        description=subject.recipe.describe() if subject.takes_images else "none: the logits were saved elsewhere",
+        flags=as_flags(pinned),
+        trials=[trials.trial(entrant) for entrant in tried] if len(tried) > 1 else [],
     )
-
-
-def _choose(trials: Trials, subjects: list[Subject], inherited: Subject | None, stated: bool, ordered: bool) -> Entrant:
-    entrants = [Entrant(subject, index) for subject in subjects for index in range(len(trials.maps))]
-    chosen = trials.race(entrants)
-    if inherited:
-        # A copy of the first model must be judged on the same inputs, unless they plainly are not its own.
-        heir = trials.race([entrant for entrant in entrants if entrant.subject is inherited])
-        size = trials.seen(inherited)
-        better = (
-            trials.behind(heir, chosen, size)
-            and trials.correct(chosen, size).mean() > trials.correct(heir, size).mean()
-        )
-        if not better or trials.near_chance(chosen):
-            chosen = heir
-    lost = trials.near_chance(chosen)
-    rivals = [Entrant(s, chosen.mapping) for s in subjects if s is not chosen.subject]
-    if not lost:  # only recipes that have predicted no worse can hide a better order
-        rivals = [r for r in rivals if trials.correct(r, FIRST).mean() >= trials.correct(chosen, FIRST).mean()]
-    _refuse_permutation(trials, chosen, rivals, lost)
-    if lost and not (stated or inherited):
-        raise AuditError(
-            f"{chosen.subject.entry.source} is near chance on this data under each of {len(subjects)} usual ways of "
-            f"preprocessing (at best {1 - trials.trial(chosen).error:.0%} right), so its own is not among them, or "
-            "the model or the data is the wrong one.",
-            "State the preprocessing with --mean and --std (and --size, --color), or with --preprocess "
-            "file.py:function. It is then audited however badly it does.",
-        )
-    if lost:
-        return Entrant(chosen.subject, 0)
-    if not ordered:
-        _refuse_unclear_map(trials, chosen)
-    return chosen
 
 
 def settle(
-    model: Model, entry: ModelEntry, splits: list[Split], settings: Settings, baseline: Subject | None = None
+    model: Model,
+    entry: ModelEntry,
+    splits: list[Split],
+    settings: Settings,
+    baseline: Subject | None = None,
+    ours: bool = False,
 ) -> Subject:
-    """`splits[0]` is the sign-off split, which gives the evidence; the others add their class names."""
+    """`splits[0]` gives the evidence; the others add their class names. A model that is `ours` is not doubted."""
     split = splits[0]
     stated, origins = stated_settings(model, entry, split, settings)
     blank = Subject(model, _THUMBNAILS, entry)
@@ -206,75 +178,36 @@ def settle(
     if blank.takes_images:
         pictures = sample_pictures(split, settings.seed)
         candidates = recipes(model.facts, stated, pictures)
-        if baseline and baseline.takes_images and "mean" not in stated and not model.facts.input_range:
-            shape = baseline.recipe.geometry
-            fitting = [recipe for recipe in candidates if recipe.geometry.grey == shape.grey]
-            same_size = stated.get("size", model.facts.size) in (None, shape.size) and "preprocess" not in stated
-            if fitting:
-                geometry = shape if same_size else fitting[0].geometry
-                first = replace(baseline.recipe, geometry=geometry, layout=fitting[0].layout)
-                candidates, inherited = list(dict.fromkeys([first, *candidates])), first
-        subjects = _runnable(blank, candidates, split)
+        inherited = _inherited(baseline, model, stated, candidates) if baseline else None
+        subjects = _runnable(blank, list(dict.fromkeys(filter(None, [inherited, *candidates]))), split)
     outputs, probabilities = _read_outputs(subjects[0], split, stated.get("outputs"))
     subjects = [
         replace(s, outputs=outputs, probabilities=probabilities, batch_size=settings.batch_size or 0) for s in subjects
     ]
-
-    classes = list(dict.fromkeys(name for each in splits for name in each.classes))
-    present = [split.classes[label] for label in np.unique(split.labels)]
-    limits.check_table(len(present), outputs)
-    names, origin = stated.get("classes"), origins.get("classes", "")
-    if isinstance(names, Path):
-        names, origin = read_class_list(names, outputs, classes), str(names)
-    if baseline and baseline.outputs == outputs and not informative(names):
-        maps, names = (
-            [ClassMap(method="as for the first model", outputs=baseline.class_map.outputs)],
-            baseline.output_names,
-        )
-        maps += [m for m in _other_maps(classes, present, split.ordered, outputs) if m.outputs != maps[0].outputs]
-    else:
-        maps = class_maps(classes, present, split.ordered, outputs, names, origin)
+    maps, names = _class_maps(splits, outputs, stated.get("classes"), origins.get("classes", ""), baseline)
 
     trials = Trials(split, maps, settings.seed)
     heir = next((subject for subject in subjects if subject.recipe == inherited), None)
     known = "mean" in stated or not blank.takes_images or bool(model.facts.input_range)
-    chosen = _choose(trials, subjects, heir, known, split.ordered or baseline is not None)
+    chosen = Entrant(subjects[0], 0) if ours else choose(trials, subjects, heir, known, split.ordered or bool(baseline))
     subject = chosen.subject
     subject.class_map, subject.findings = maps[chosen.mapping], list(model.facts.findings)
     subject.output_names = output_names(subject.class_map, outputs, names)
-    pinned = subject.recipe.settings() if subject.takes_images else {}
-    pinned["outputs"] = "probabilities" if probabilities else "logits"
-    worked_out = BASELINE if subject is heir else DETECTED
-    tried = [
-        Entrant(s, index) for s in subjects for index in range(len(maps)) if s is subject or index == chosen.mapping
-    ]
-    tried.sort(key=lambda entrant: (entrant != chosen, -trials.seen(entrant.subject), trials.trial(entrant).error))
-    subject.preprocessing = Preprocessing(
-        settings=pinned,
-        origins={name: origins.get(name, worked_out) for name in pinned},
-        description=subject.recipe.describe() if subject.takes_images else "none: the logits were saved elsewhere",
-        flags=as_flags(pinned),
-        trials=[trials.trial(entrant) for entrant in tried] if len(tried) > 1 else [],
-    )
-    if subject.takes_images:
-        subject.example = subject.normalise(
-            Pixels(trials.sample, subject.recipe.geometry).batch(np.arange(4) % len(trials.sample))
-        )
-        if "mean" in stated:
-            geometry = subject.recipe.geometry
-            free = {k: v for k, v in pinned.items() if k not in ("mean", "std", "color")} | {"size": geometry.size}
-            usual = recipes(replace(model.facts, channels=1 if geometry.grey else 3), free, pictures[:FIRST])
-            subject.findings += filter(None, [_better_usual_recipe(trials, chosen, usual)])
-        elif subject is not heir and not known:
-            subject.findings.append(_detected(subject, differs=heir is not None))
+    subject.preprocessing = _account(trials, chosen, subjects, origins, BASELINE if subject is heir else DETECTED)
+    if not subject.takes_images:
+        return subject
+    geometry = subject.recipe.geometry
+    subject.example = subject.normalise(Pixels(trials.sample, geometry).batch(np.arange(4) % len(trials.sample)))
+    if "mean" in stated and not ours:
+        free = {
+            name: value for name, value in subject.recipe.settings().items() if name not in ("mean", "std", "color")
+        }
+        facts = replace(model.facts, channels=1 if geometry.grey else 3)
+        usual = recipes(facts, free | {"size": geometry.size}, pictures[:FIRST])
+        subject.findings += filter(None, [better_usual_recipe(trials, chosen, usual)])
+    elif subject is not heir and not known:
+        subject.findings.append(_detected(subject, differs=heir is not None))
     return subject
-
-
-def _other_maps(classes: list[str], present: list[str], ordered: bool, outputs: int) -> list[ClassMap]:
-    try:
-        return class_maps(classes, present, ordered, outputs, None, "")
-    except AuditError:  # the first model's map then stands alone
-        return []
 
 
 def _detected(subject: Subject, differs: bool) -> Finding:

@@ -142,7 +142,10 @@ class Subject:
         """What a written model must carry in order to be used with no flags."""
         settings = self.recipe.settings()
         if (function := settings.pop("preprocess", None)) and user_preprocessing(function).resizes:
-            del settings["resize"], settings["interpolation"]  # that is the function's work, and a file may not name code
+            del (
+                settings["resize"],
+                settings["interpolation"],
+            )  # that is the function's work, and a file may not name code
         return Preparation(**settings, classes=self.output_names)
 
 

@@ -53,6 +53,9 @@ class Trainer:
         if self.plan.batch_size < 2 * course.ranks.count:
             raise AuditError("A batch needs two images for each process.", "Raise --train-batch-size, or add images.")
         self.objective = Objective(course.student, network.to(device), head, settings)
+        if course.start == "trained" and not settings.teacher:
+            # A hotter copy of itself would pin every logit, and leave the loss nothing to do.
+            self.objective.temperature = settings.distil_temperature or 1.0
         self.monitor = Monitor(course.pixels, self.labels, self.predict, settings.seed)
         trained = course.start != "scratch"
         self.augmentations = course.ranks.decide(
@@ -225,6 +228,7 @@ class Trainer:
             "augment": self.augmentations,
             "precision": str(self.objective.autocast or torch.float32).removeprefix("torch."),
             "teacher": course.teacher.subject.name if course.teacher else None,
+            "distil_temperature": self.objective.temperature if course.teacher else None,
         }
         return TrainingRecord(
             name=course.name,

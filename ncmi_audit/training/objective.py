@@ -42,6 +42,7 @@ class Objective(nn.Module):
         self.network = network
         self.loss: nn.Module = nn.Identity()
         self.autocast: torch.dtype | None = None
+        self.temperature = settings.distil_temperature or 4.0
         self._student, self._settings = student, settings
         self._features: Tensor | None = None
         self._hook = head.register_forward_pre_hook(self._keep_features) if head is not None else None
@@ -65,4 +66,4 @@ class Objective(nn.Module):
             return value
         settings = self._settings
         weight = 1.0 if settings.distil_weight is None else settings.distil_weight
-        return value + weight * distillation(logits, taught, settings.distil_temperature, settings.distil == "ttm")
+        return value + weight * distillation(logits, taught, self.temperature, settings.distil == "ttm")

@@ -24,7 +24,9 @@ def shuffled(**options):
 
 @pytest.mark.parametrize("where", ["metadata", "config.json", "flag"])
 def test_names_match_whatever_their_case_form_and_spacing(world, where):
-    write_folder(Path("val"), world.images, world.labels, [unicodedata.normalize("NFD", f"café_{name}") for name in NAMES])
+    write_folder(
+        Path("val"), world.images, world.labels, [unicodedata.normalize("NFD", f"café_{name}") for name in NAMES]
+    )
     names = [f"CAFÉ {name}" for name in SHUFFLED]
     model = shuffled(metadata={"names": str(dict(enumerate(names)))} if where == "metadata" else None)
     if where == "config.json":
@@ -51,7 +53,11 @@ def test_class_lists_as_people_save_them(world, text):
 
 @pytest.mark.parametrize(
     ("contents", "message"),
-    [("\n".join(SHUFFLED).encode("utf-16"), "UTF-8"), (b"ant\nbee", "6 outputs"), (b"ant\nbee\ncat\ndog\neel\nowl", "fox")],
+    [
+        ("\n".join(SHUFFLED).encode("utf-16"), "UTF-8"),
+        (b"ant\nbee", "6 outputs"),
+        (b"ant\nbee\ncat\ndog\neel\nowl", "fox"),
+    ],
 )
 def test_unusable_class_lists_name_their_fault(world, contents, message):
     Path("classes.txt").write_bytes(contents)

@@ -20,7 +20,9 @@ def outputs(draw):
     samples, classes = draw(st.integers(4, 40)), draw(st.integers(2, 9))
     labels = random.choice(random.permutation(classes)[: draw(st.integers(2, classes))], samples)
     logits = random.normal(size=(samples, classes)) * draw(st.sampled_from([0.01, 1, 10, 100]))
-    logits[(random.random(logits.shape) < draw(st.sampled_from([0, 0, 0.3]))) & (logits < logits.max(1, keepdims=True))] = -np.inf
+    logits[
+        (random.random(logits.shape) < draw(st.sampled_from([0, 0, 0.3]))) & (logits < logits.max(1, keepdims=True))
+    ] = -np.inf
     return torch.from_numpy(logits).float(), torch.from_numpy(labels)
 
 
@@ -73,7 +75,9 @@ def test_top5_and_the_bounds():
     labels = random.integers(12, size=500)
     logits = simulated(random, labels, 12, lead=1)
     found = measure(logits, torch.from_numpy(labels))
-    assert found.top5_error == pytest.approx(np.mean([y not in np.argsort(-z)[:5] for z, y in zip(logits.numpy(), labels, strict=True)]))
+    assert found.top5_error == pytest.approx(
+        np.mean([y not in np.argsort(-z)[:5] for z, y in zip(logits.numpy(), labels, strict=True)])
+    )
     assert found.expected_error <= found.cross_entropy
     assert found.error <= found.error_bound == pytest.approx(12 * found.cross_entropy)
 
@@ -128,7 +132,9 @@ def test_statistics_agree_with_scipy():
     found, pearson = statistics.correlate("x", x, y), stats.pearsonr(x, y)
     assert (found.pearson, found.spearman) == pytest.approx((pearson.statistic, stats.spearmanr(x, y).statistic))
     assert found.pearson_interval == pytest.approx(tuple(pearson.confidence_interval()))
-    assert statistics.wilson_interval(7, 40) == pytest.approx(tuple(stats.binomtest(7, 40).proportion_ci(method="wilson")))
+    assert statistics.wilson_interval(7, 40) == pytest.approx(
+        tuple(stats.binomtest(7, 40).proportion_ci(method="wilson"))
+    )
     assert statistics.mcnemar(4, 15) == pytest.approx(stats.binomtest(4, 19).pvalue)
     assert statistics.correlate("x", x[:4], y[:4]) is statistics.correlate("x", x, np.ones(30)) is None
 
@@ -141,7 +147,12 @@ def test_the_paired_interval_covers_a_true_change():
 
 @pytest.mark.parametrize(
     ("logits", "labels", "message"),
-    [([[0.0, 1.0]], [2], "not among"), ([[0.0, 1.0]], [-100], "not among"), ([[np.nan, 1.0]], [0], "NaN"), ([0.0, 1.0], [0, 1], "shape")],
+    [
+        ([[0.0, 1.0]], [2], "not among"),
+        ([[0.0, 1.0]], [-100], "not among"),
+        ([[np.nan, 1.0]], [0], "NaN"),
+        ([0.0, 1.0], [0, 1], "shape"),
+    ],
 )
 def test_the_accumulator_refuses_what_it_cannot_score(logits, labels, message):
     sums = NCMIAccumulator()

@@ -76,8 +76,22 @@ def test_sources_are_trusted_in_order(world):
 def test_a_config_as_windows_saves_it_gives_each_model_its_own_settings(world):
     Path("setup/models").mkdir(parents=True)
     Path(expecting("0-255")).rename("setup/models/raw.onnx")
-    lines = [f"data = '{world.val}'", "", "[[models]]", r"source = 'models\raw.onnx'", "mean = 0", "std = 0.00392156863"]
-    lines += ["[[models]]", f"source = '{world.weights}'", f"arch = '{world.arch}'", "name = 'torch'", "mean = '0.5'", "std = [0.5]"]
+    lines = [
+        f"data = '{world.val}'",
+        "",
+        "[[models]]",
+        r"source = 'models\raw.onnx'",
+        "mean = 0",
+        "std = 0.00392156863",
+    ]
+    lines += [
+        "[[models]]",
+        f"source = '{world.weights}'",
+        f"arch = '{world.arch}'",
+        "name = 'torch'",
+        "mean = '0.5'",
+        "std = [0.5]",
+    ]
     Path("setup/audit.toml").write_bytes(("\ufeff" + "\r\n".join(lines)).encode())
     report = run(config="setup/audit.toml")
     assert [model["name"] for model in report.models] == ["raw", "torch"]
@@ -85,7 +99,10 @@ def test_a_config_as_windows_saves_it_gives_each_model_its_own_settings(world):
     report.matches(world.truth, model=1)
 
 
-@pytest.mark.parametrize(("text", "message"), [('data = "C:\\Users"', "single quotes"), ('data = "my\\new"', "backslash"), ("meen = 1", "meen")])
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [('data = "C:\\Users"', "single quotes"), ('data = "my\\new"', "backslash"), ("meen = 1", "meen")],
+)
 def test_a_faulty_config_names_its_fault(world, text, message):
     Path("ncmi-audit.toml").write_text(text)
     assert message in refusal("run", world.model)
@@ -111,7 +128,10 @@ def test_a_bad_stated_recipe_is_kept_with_a_finding_first(world):
 def test_resizing_equals_torchvisions(height, width, side, interpolation):
     image = Image.fromarray(np.random.default_rng(0).integers(256, size=(height, width, 3), dtype=np.uint8))
     mode = transforms.InterpolationMode(interpolation)
-    steps = {"crop": [transforms.Resize(side * 8 // 7, mode), transforms.CenterCrop(side)], "stretch": [transforms.Resize((side, side), mode)]}
+    steps = {
+        "crop": [transforms.Resize(side * 8 // 7, mode), transforms.CenterCrop(side)],
+        "stretch": [transforms.Resize((side, side), mode)],
+    }
     for resize, own in steps.items():
         expected = image if image.size == (side, side) else transforms.Compose(own)(image)
         found = Geometry((side, side), False, resize, 0.875, interpolation).apply(image)

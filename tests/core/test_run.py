@@ -21,7 +21,14 @@ from tests.support.world import NAMES, STATED, Wrapped, draw, export, logits_of,
 
 
 def test_both_runtimes_give_the_oracles_measures(world, device):
-    report = run(world.model, world.weights, arch=world.arch, data=world.val, device="auto" if device == "cuda" else "cpu", **STATED)
+    report = run(
+        world.model,
+        world.weights,
+        arch=world.arch,
+        data=world.val,
+        device="auto" if device == "cuda" else "cpu",
+        **STATED,
+    )
     for place, model in enumerate(report.models):
         report.matches(world.truth, model=place)
         assert model["device"].startswith(device)
@@ -32,10 +39,17 @@ def test_both_runtimes_give_the_oracles_measures(world, device):
 def test_classes_samples_and_the_fitted_temperature(world):
     report, logits = run(world.model, data=world.val, **STATED), logits_of(world.images)
     for label, found in enumerate(report.scores["classes"]):
-        assert (found["name"], found["ncmi"]) == (NAMES[label], pytest.approx(oracle(logits, world.labels, label)["ncmi"], rel=1e-4))
-    assert report.scores["ncmi_fitted"] == pytest.approx(oracle(logits / report.scores["temperature"], world.labels)["ncmi"], rel=1e-4)
+        assert (found["name"], found["ncmi"]) == (
+            NAMES[label],
+            pytest.approx(oracle(logits, world.labels, label)["ncmi"], rel=1e-4),
+        )
+    assert report.scores["ncmi_fitted"] == pytest.approx(
+        oracle(logits / report.scores["temperature"], world.labels)["ncmi"], rel=1e-4
+    )
     assert report.scores["cmi_bias"] < 0
-    assert [(row["file"], row["predicted"]) for row in report.rows] == [(p, NAMES[z.argmax()]) for p, z in zip(world.paths, logits, strict=True)]
+    assert [(row["file"], row["predicted"]) for row in report.rows] == [
+        (p, NAMES[z.argmax()]) for p, z in zip(world.paths, logits, strict=True)
+    ]
     assert sum(c["count"] for c in report.scores["confusions"]) == round(150 * world.truth["error"])
 
 
@@ -111,7 +125,9 @@ def test_the_output_overwrites_only_an_earlier_audit(world, val):
     assert run(world.model, data=val, out="out", limit=60, **STATED).scores["samples"] == 60
 
 
-@pytest.mark.parametrize(("trouble", "status"), [(KeyboardInterrupt(), 130), (OSError(errno.ENOSPC, "No space left on device"), 2)])
+@pytest.mark.parametrize(
+    ("trouble", "status"), [(KeyboardInterrupt(), 130), (OSError(errno.ENOSPC, "No space left on device"), 2)]
+)
 def test_an_interrupted_or_full_disk_run_keeps_the_earlier_report(world, monkeypatch, trouble, status):
     run(world.model, data=world.val, out="out", **STATED)
     before = {path: path.is_file() and path.read_bytes() for path in Path().rglob("*")}
@@ -121,7 +137,9 @@ def test_an_interrupted_or_full_disk_run_keeps_the_earlier_report(world, monkeyp
 
     monkeypatch.setattr(sign_off, "render", fail)
     for out in ("out", "new/deep"):
-        assert invoke("run", world.model, data=world.val, out=out, limit=30, probes="none", **STATED).exit_code == status
+        assert (
+            invoke("run", world.model, data=world.val, out=out, limit=30, probes="none", **STATED).exit_code == status
+        )
     assert {path: path.is_file() and path.read_bytes() for path in Path().rglob("*")} == before
 
 
@@ -155,12 +173,18 @@ def test_two_classes_from_one_sigmoid_with_a_rare_class():
     report.matches(oracle(logits, labels))
     rare = report.scores["classes"][1]
     assert report.scores["roc_auc"] == pytest.approx(metrics.roc_auc_score(labels, logits[:, 1] - logits[:, 0]))
-    assert report.scores["balanced_accuracy"] == pytest.approx(metrics.balanced_accuracy_score(labels, logits.argmax(1)))
-    assert (rare["precision"], rare["recall"]) == pytest.approx([f(labels, logits.argmax(1)) for f in (metrics.precision_score, metrics.recall_score)])
+    assert report.scores["balanced_accuracy"] == pytest.approx(
+        metrics.balanced_accuracy_score(labels, logits.argmax(1))
+    )
+    assert (rare["precision"], rare["recall"]) == pytest.approx(
+        [f(labels, logits.argmax(1)) for f in (metrics.precision_score, metrics.recall_score)]
+    )
     assert "imbalanced" in report.findings and "0.165" in report.findings and "ROC AUC" in report.page
 
 
-@pytest.mark.parametrize(("kept", "reason"), [(np.arange(25, 50), "only one class"), (np.arange(0, 150, 25), "one image")])
+@pytest.mark.parametrize(
+    ("kept", "reason"), [(np.arange(25, 50), "only one class"), (np.arange(0, 150, 25), "one image")]
+)
 def test_ncmi_is_null_with_its_reason(world, kept, reason):
     write_folder(Path("val"), world.images[kept], world.labels[kept])
     Path("classes.txt").write_text("\n".join(NAMES))

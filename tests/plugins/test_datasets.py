@@ -28,7 +28,10 @@ def flat(world, text=None):
 
 
 def table(world, row="{file},{name}\n", top=""):
-    rows = (row.format(file=Path(p).name, name=NAMES[y], label=y, site=s, n=n) for n, (p, y, s) in enumerate(zip(world.paths, world.labels, SITES, strict=True)))
+    rows = (
+        row.format(file=Path(p).name, name=NAMES[y], label=y, site=s, n=n)
+        for n, (p, y, s) in enumerate(zip(world.paths, world.labels, SITES, strict=True))
+    )
     return top + "".join(rows)
 
 
@@ -73,7 +76,13 @@ def test_litter_nesting_and_links_change_nothing(world, val):
     (val / "ant/deep/er").mkdir(parents=True)
     (val / world.paths[0]).rename(val / "ant/deep/er/first.png")
     (val / "dog").rename("elsewhere")
-    for link, target in {"dog": "../elsewhere", "ant/up": "..", "bee/self": ".", "cat/knot": "knot", "again": "."}.items():
+    for link, target in {
+        "dog": "../elsewhere",
+        "ant/up": "..",
+        "bee/self": ".",
+        "cat/knot": "knot",
+        "again": ".",
+    }.items():
         (val / link).symlink_to(target)
     run(world.model, data=val, **STATED).matches(world.truth)
 
@@ -116,7 +125,11 @@ def test_parquet_columns_are_found_by_type(world):
 
 @pytest.mark.parametrize("kind", ["label file", "parquet"])
 def test_slices(world, kind):
-    data = parquet(world, site=SITES) if kind == "parquet" else flat(world, table(world, "{file},{name},{site}\n", "file,label,Site\n"))
+    data = (
+        parquet(world, site=SITES)
+        if kind == "parquet"
+        else flat(world, table(world, "{file},{name},{site}\n", "file,label,Site\n"))
+    )
     report = run(world.model, data=data, slice_by="site", **STATED)
     south, expected = report.scores["slices"]["site"]["south"], truth(world.images[1::2], world.labels[1::2])
     assert (south["error"], south["ncmi"]) == pytest.approx((expected["error"], expected["ncmi"]), rel=1e-4)

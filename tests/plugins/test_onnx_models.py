@@ -77,7 +77,9 @@ def test_the_score_output_is_found_or_asked_for(world):
 
 def test_zipmap_keys_name_the_classes(world):
     model = onnx.load(export(Wrapped(after=lambda z: z.flip(1).softmax(1)), "model.onnx"))
-    model.graph.node.append(helper.make_node("ZipMap", ["scores"], ["map"], domain="ai.onnx.ml", classlabels_strings=NAMES[::-1]))
+    model.graph.node.append(
+        helper.make_node("ZipMap", ["scores"], ["map"], domain="ai.onnx.ml", classlabels_strings=NAMES[::-1])
+    )
     rows = helper.make_map_type_proto(TensorProto.STRING, helper.make_tensor_type_proto(TensorProto.FLOAT, []))
     model.graph.output[0].CopyFrom(helper.make_value_info("map", helper.make_sequence_type_proto(rows)))
     model.opset_import.append(helper.make_opsetid("ai.onnx.ml", 1))
@@ -101,7 +103,9 @@ def test_weights_in_a_second_file(world):
     Path("folder/weights.data").rename("weights.data")
     assert "weights.data, which is missing" in refusal("run", "folder/model.onnx", data=world.val)
     model = onnx.load("folder/model.onnx", load_external_data=False)
-    for entry in (entry for tensor in model.graph.initializer for entry in tensor.external_data if entry.key == "location"):
+    for entry in (
+        entry for tensor in model.graph.initializer for entry in tensor.external_data if entry.key == "location"
+    ):
         entry.value = "../weights.data"
     Path("folder/model.onnx").write_bytes(model.SerializeToString())
     assert "outside its folder" in refusal("run", "folder/model.onnx", data=world.val)
@@ -123,7 +127,10 @@ def with_unknown_operator(world):
         (lambda world: Path("model.onnx").write_bytes(world.model.read_bytes()[:999]), "cut short"),
         (lambda _: export(Wrapped(after=lambda z: z[:, :, None].repeat(1, 1, 85)), "model.onnx"), "detector"),
         (lambda _: export(Wrapped(after=lambda z: (z - 1000).sqrt()), "model.onnx"), "NaN"),
-        (lambda _: export(Wrapped(after=lambda z: z + (z[:, :1] + 4).sqrt()), "model.onnx"), "NaN or infinite outputs for"),
+        (
+            lambda _: export(Wrapped(after=lambda z: z + (z[:, :1] + 4).sqrt()), "model.onnx"),
+            "NaN or infinite outputs for",
+        ),
         (lambda _: export(Wrapped(after=lambda z: z.repeat(1, 20_000)), "model.onnx"), "limit is 100,000"),
         (lambda _: None, "no file"),
     ],

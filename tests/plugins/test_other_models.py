@@ -31,7 +31,12 @@ def hugging_face_folder():
     torch.manual_seed(0)
     network = transformers.ResNetForImageClassification(config).eval()
     network.save_pretrained("hf")
-    processor = {"image_processor_type": "ViTImageProcessor", "size": {"height": 8, "width": 8}, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+    processor = {
+        "image_processor_type": "ViTImageProcessor",
+        "size": {"height": 8, "width": 8},
+        "image_mean": [0.5] * 3,
+        "image_std": [0.5] * 3,
+    }
     Path("hf/preprocessor_config.json").write_text(json.dumps(processor))
     return lambda x: network(x).logits
 
@@ -49,7 +54,13 @@ def hub(monkeypatch):
 def test_contract(world, hub, name):
     np.savez("logits.npz", files=world.paths, logits=logits_of(world.images))
     network = hugging_face_folder() if name == "huggingface" else trained()
-    sources = {"onnx": world.model, "pytorch": world.weights, "hub": "timm:tiny", "logits": "logits.npz", "huggingface": "hf"}
+    sources = {
+        "onnx": world.model,
+        "pytorch": world.weights,
+        "hub": "timm:tiny",
+        "logits": "logits.npz",
+        "huggingface": "hf",
+    }
     loader, inputs = registry.load("models", name)(), as_inputs(world.images[:5])
     assert isinstance(loader, ModelLoader)
     assert [kind for kind, source in sources.items() if loader.accepts(str(source))] == [name]
@@ -72,7 +83,10 @@ def prefixed(prefix):
 @pytest.mark.parametrize(
     ("name", "contents"),
     [
-        ("a.pth", lambda: {"state_dict": prefixed("module."), "args": argparse.Namespace(lr=0.1), "best": np.float64(1)}),
+        (
+            "a.pth",
+            lambda: {"state_dict": prefixed("module."), "args": argparse.Namespace(lr=0.1), "best": np.float64(1)},
+        ),
         ("a.th", lambda: {"model": prefixed("_orig_mod."), "epoch": 3}),
         ("a.ckpt", lambda: {"state_dict": prefixed("model.")}),
         ("a.safetensors", lambda: prefixed("")),
@@ -126,7 +140,11 @@ def exported(path):
 
 @pytest.mark.parametrize(
     ("name", "save"),
-    [("whole.pt", lambda path: torch.save(trained().train(), path)), ("script.pt", lambda path: torch.jit.script(trained()).save(path)), ("a.pt2", exported)],
+    [
+        ("whole.pt", lambda path: torch.save(trained().train(), path)),
+        ("script.pt", lambda path: torch.jit.script(trained()).save(path)),
+        ("a.pt2", exported),
+    ],
 )
 def test_files_that_can_run_code_need_trust(world, name, save):
     with warnings.catch_warnings(action="ignore"):
@@ -145,7 +163,9 @@ def test_an_untrusted_pickle_does_not_run(world):
     assert not Path("sprung").exists()
 
 
-@pytest.mark.parametrize("wrap", [lambda z: (z.repeat(1, 3), z), lambda z: {"aux": -z, "logits": z}, lambda z: SimpleNamespace(logits=z)])
+@pytest.mark.parametrize(
+    "wrap", [lambda z: (z.repeat(1, 3), z), lambda z: {"aux": -z, "logits": z}, lambda z: SimpleNamespace(logits=z)]
+)
 def test_logits_are_found_in_what_a_module_returns(world, wrap):
     model = registry.load("models", "pytorch")().wrap(Wrapped(after=wrap).train(), ModelOptions(), CPU)
     assert model(as_inputs(world.images)).detach().numpy() == pytest.approx(logits_of(world.images), abs=1e-4)
@@ -155,7 +175,11 @@ def test_hub_models_bring_their_preprocessing(world, hub):
     report = run("timm:tiny", data=world.val)
     report.matches(world.truth)
     assert report.model["preprocessing"]["origins"]["mean"] == "timm config"
-    stated = registry.load("models", "hub")().load("torchvision:resnet50", ModelOptions(), CPU).facts.stated["torchvision weights"]
+    stated = (
+        registry.load("models", "hub")()
+        .load("torchvision:resnet50", ModelOptions(), CPU)
+        .facts.stated["torchvision weights"]
+    )
     assert (stated.size, stated.crop, stated.classes[1]) == ((224, 224), 224 / 232, "goldfish")
 
 
@@ -166,11 +190,18 @@ def test_a_hugging_face_folder(world):
 
 @pytest.mark.parametrize("form", ["npz", "csv", "spreadsheet", "probabilities"])
 def test_saved_logits_stand_in_for_a_model(world, form):
-    logits, paths, name = logits_of(world.images)[::-1], world.paths[::-1], "saved.npz" if form == "npz" else "saved.csv"
+    logits, paths, name = (
+        logits_of(world.images)[::-1],
+        world.paths[::-1],
+        "saved.npz" if form == "npz" else "saved.csv",
+    )
     values = torch.tensor(logits.copy()).double().softmax(1).numpy() if form == "probabilities" else logits
     lines = [",".join([path, *map(str, row)]) for path, row in zip(paths, values, strict=True)]
     if form == "spreadsheet":
-        cells = ([path.replace("/", "\\"), *(str(v).replace(".", ",") for v in row[::-1])] for path, row in zip(paths, values, strict=True))
+        cells = (
+            [path.replace("/", "\\"), *(str(v).replace(".", ",") for v in row[::-1])]
+            for path, row in zip(paths, values, strict=True)
+        )
         lines = ["\ufeffOn-device run", ";".join(["file", *NAMES[::-1]]), "", *map(";".join, cells)]
     Path("saved.csv").write_bytes("\r\n".join(lines).encode())
     np.savez("saved.npz", files=paths, logits=logits)

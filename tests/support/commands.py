@@ -19,7 +19,11 @@ _counter = itertools.count()
 
 
 def words(*arguments, **flags):
-    pairs = ([f"--{name.replace('_', '-')}", value][: 1 if value is True else 2] for name, value in flags.items() if value is not None)
+    pairs = (
+        [f"--{name.replace('_', '-')}", value][: 1 if value is True else 2]
+        for name, value in flags.items()
+        if value is not None
+    )
     return [str(word) for word in (*arguments, *itertools.chain(*pairs))]
 
 
@@ -67,8 +71,8 @@ def job(*arguments, status=0, **flags):
     """A command that writes a report; by default on the CPU and with no probes."""
     flags = {"out": f"out-{next(_counter)}", "probes": "none", "device": "cpu"} | flags
     result = invoke(*arguments, **flags)
-    assert result.exit_code == status, result.output
-    folder = flags["out"] or result.output.rpartition("Report: ")[2].strip().removesuffix("report.html")
+    assert result.exit_code in ((0, 3) if status is None else (status,)), result.output
+    folder = flags["out"] or result.output.rpartition("Report: ")[2].splitlines()[0].removesuffix("report.html")
     return Report(folder, result.output)
 
 
@@ -81,6 +85,8 @@ def refusal(*arguments, **flags):
     before = set(Path().rglob("*"))
     result = invoke(*arguments, **{"probes": "none"} | flags)
     assert result.exit_code == 2, result.output
-    assert {path for path in set(Path().rglob("*")) - before if not {".checkpoints", "__pycache__"} & set(path.parts)} <= {Path("reports")}
+    assert {
+        path for path in set(Path().rglob("*")) - before if not {".checkpoints", "__pycache__"} & set(path.parts)
+    } <= {Path("reports")}
     assert len(result.stderr[result.stderr.index("Error: ") :].strip().splitlines()) == 2, "a cause and a remedy"
     return result.stderr

@@ -46,11 +46,10 @@ def blur(images: Tensor, sigma: float, _: torch.Generator) -> Tensor:
     return images
 
 
-def pixelate(images: Tensor, block: float, _: torch.Generator) -> Tensor:
-    size = [max(1, round(side / (1 + (block - 1) * _scale(images)))) for side in images.shape[2:]]
-    return functional.interpolate(
-        functional.interpolate(images, size, mode="bilinear", antialias=True), images.shape[2:], mode="nearest-exact"
-    )
+def pixelate(images: Tensor, share: float, _: torch.Generator) -> Tensor:
+    block = max(2, round(2 * _scale(images)))
+    blocky = functional.interpolate(functional.avg_pool2d(images, block, ceil_mode=True), scale_factor=float(block))
+    return torch.lerp(images, blocky[:, :, : images.shape[2], : images.shape[3]], share)
 
 
 def contrast(images: Tensor, kept: float, _: torch.Generator) -> Tensor:
@@ -61,7 +60,7 @@ CORRUPTIONS: dict[str, tuple[Callable[[Tensor, float, torch.Generator], Tensor],
     "noise": (noise, (0.02, 0.05, 0.1)),
     "speckles": (speckles, (0.005, 0.02, 0.05)),
     "blur": (blur, (0.45, 0.7, 1.0)),
-    "pixelation": (pixelate, (1.07, 1.4, 2.0)),
+    "pixelation": (pixelate, (0.35, 0.7, 1.0)),
     "JPEG": (lambda images, quality, _: jpeg(images, quality), (75, 40, 15)),
     "contrast": (contrast, (0.65, 0.4, 0.2)),
     "brightness": (lambda images, added, _: images + added, (0.1, 0.25, 0.4)),

@@ -1,0 +1,99 @@
+"""Choosing among recipes and class maps by their trials, and refusing where the evidence does not decide."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from ncmi_audit.errors import AuditError, listing
+from ncmi_audit.record import Finding
+from ncmi_audit.subject.class_maps import REMEDY
+from ncmi_audit.subject.recipe import Recipe, as_flags
+from ncmi_audit.subject.subject import Subject
+from ncmi_audit.subject.trials import FIRST, Entrant, Trials, balanced_accuracy, fit_permutation
+
+_FAR_WORSE = 0.10
+
+
+def _refuse_permutation(trials: Trials, chosen: Entrant, rivals: list[Entrant], lost: bool, stated: bool) -> None:
+    """A good model under the wrong class order looks like a bad one, and NCMI cannot tell."""
+    if not lost and balanced_accuracy(*trials.outcomes(chosen, FIRST)) > 0.7:
+        return
+    classes = len(np.unique(trials.sample.labels))
+    size = min(len(trials.sample), max(256, 4 * classes))
+    # Under wrong labels the lowest cross-entropy goes to the flattest recipe, so each gets its chance.
+    fits = [(*fit_permutation(*trials.outcomes(entrant, size)), entrant) for entrant in [chosen, *rivals]]
+    mapping, fitted, entrant = max(fits, key=lambda fit: fit[1])
+    actual = max(balanced_accuracy(*trials.outcomes(e, size)) for e in (chosen, entrant))
+    if classes < 2 or fitted - actual < max(0.2, 1.5 / size**0.5):
+        return
+    if stated and fitted < 0.45 + 0.55 / classes:  # a model that is simply bad also follows some permutation a little
+        return
+    names = {index: name for name, index in trials.maps[chosen.mapping].outputs.items()}
+    moves = [f"{names[label]} → output {output}" for label, output in mapping.items() if label != output]
+    raise AuditError(
+        f"The classes seem to be in another order in {chosen.subject.entry.source}. With "
+        f"{trials.maps[chosen.mapping].method}, {actual:.0%} of images are right, but the predictions follow a "
+        f"permutation of the labels, under which {fitted:.0%} are: {listing(moves, 30)}.",
+        REMEDY,
+    )
+
+
+def _refuse_unclear_map(trials: Trials, chosen: Entrant) -> None:
+    size = trials.seen(chosen.subject)
+    for rival in (Entrant(chosen.subject, index) for index in range(len(trials.maps))):
+        if rival != chosen and not (trials.behind(rival, chosen, size) or trials.gains(chosen, rival, 0.0)):
+            raise AuditError(
+                f"Two class orders fit {chosen.subject.entry.source} about equally: "
+                f"{trials.maps[chosen.mapping].method}, and {trials.maps[rival.mapping].method}.",
+                REMEDY,
+            )
+
+
+def better_usual_recipe(trials: Trials, chosen: Entrant, usual: list[Recipe]) -> Finding | None:
+    if trials.correct(chosen, FIRST).mean() > 1 - _FAR_WORSE:
+        return None
+    rivals = [Entrant(replace(chosen.subject, recipe=recipe), chosen.mapping) for recipe in usual]
+    best = max(rivals, key=lambda rival: trials.correct(rival, FIRST).mean())
+    if not (lead := trials.gains(best, chosen, _FAR_WORSE)):
+        return None
+    return Finding(
+        level="problem",
+        title="The stated preprocessing does far worse than a usual one",
+        detail=f"All figures here use the stated one. With {best.subject.recipe.describe()}, top-1 on a sample is "
+        f"about {100 * lead:.0f} points higher.",
+        action=f"Check what the model was trained with. The better recipe is: {as_flags(best.subject.recipe.settings())}",
+    )
+
+
+def choose(trials: Trials, subjects: list[Subject], inherited: Subject | None, stated: bool, ordered: bool) -> Entrant:
+    """`inherited` is the subject that is fed as the first model is; `stated` says that nothing had to be guessed."""
+    entrants = [Entrant(subject, index) for subject in subjects for index in range(len(trials.maps))]
+    chosen = trials.race(entrants)
+    if inherited:
+        # A copy of the first model must be judged on the same inputs, unless they plainly are not its own.
+        heir = trials.race([entrant for entrant in entrants if entrant.subject is inherited])
+        size = trials.seen(inherited)
+        better = (
+            trials.behind(heir, chosen, size)
+            and trials.correct(chosen, size).mean() > trials.correct(heir, size).mean()
+        )
+        if not better or trials.near_chance(chosen):
+            chosen = heir
+    lost = trials.near_chance(chosen)
+    rivals = [Entrant(s, chosen.mapping) for s in subjects if s is not chosen.subject]
+    if not lost:  # only recipes that have predicted no worse can hide a better order
+        rivals = [r for r in rivals if trials.correct(r, FIRST).mean() >= trials.correct(chosen, FIRST).mean()]
+    _refuse_permutation(trials, chosen, rivals, lost, stated or inherited is not None)
+    if lost and not (stated or inherited):
+        raise AuditError(
+            f"{chosen.subject.entry.source} is near chance on this data under each of {len(subjects)} usual ways of "
+            f"preprocessing (at best {1 - trials.trial(chosen).error:.0%} right), so its own is not among them, or "
+            "the model or the data is the wrong one.",
+            "State the preprocessing with --mean and --std (and --size, --color), or with --preprocess "
+            "file.py:function. It is then audited however badly it does.",
+        )
+    if lost:
+        return Entrant(chosen.subject, 0)
+    if not ordered:
+        _refuse_unclear_map(trials, chosen)
+    return chosen

@@ -1,0 +1,184 @@
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import torch
+from onnx import numpy_helper
+from torch import nn
+
+from ncmi_audit import registry
+from ncmi_audit.contracts import Compressor
+from ncmi_plugins.compressors.bench import Bench
+from ncmi_plugins.compressors.channels import removable, with_flatten
+from ncmi_plugins.onnx_graph.runtime import Runner
+from tests.support.commands import job, refusal, run
+from tests.support.world import STATED, Wrapped, as_inputs, export, trained
+
+
+def compress(model, **flags):
+    return job("compress", model, **{"max_drop": 5, "epochs": 3} | STATED | flags)
+
+
+def candidates(report):
+    table = report.json["compression"][-1]["tables"][0]
+    return {row[0]: dict(zip(table["columns"], row, strict=True)) for row in table["rows"]}
+
+
+@pytest.fixture
+def boldest(monkeypatch):
+    """Tiny models are too quick to time, so take the passing candidate with the most integer work."""
+    monkeypatch.setattr(
+        Bench, "choose", lambda self: max((c for c in self.candidates if c.passes), key=lambda c: c.integer_share)
+    )
+
+
+@pytest.mark.parametrize("source", ["old onnx", "pytorch"])
+@pytest.mark.parametrize("name", registry.installed("compressors"))
+def test_contract_a_smaller_standard_file_with_the_same_interface_and_the_reported_error(world, name, source):
+    assert isinstance(registry.load("compressors", name)(), Compressor)
+    old = export(Wrapped(after=lambda z: z.softmax(1)), "model.onnx", free=False, opset_version=9)
+    report = compress(
+        old if source == "old onnx" else world.weights,
+        arch=world.arch,
+        data=world.root,
+        method=name,
+        max_drop=10,
+        output="small.onnx",
+    )
+    model, factor = onnx.load("small.onnx"), {"int8": 3, "fp16": 1.85, "prune": 1.5}[name]
+    onnx.checker.check_model(model, full_check=True)
+    assert {node.domain for node in model.graph.node} == {""}
+    assert report.model["size_bytes"] == Path("small.onnx").stat().st_size < report.models[0]["size_bytes"] / factor
+    if source == "old onnx":
+        assert (model.graph.input, model.graph.output) == (onnx.load(old).graph.input, onnx.load(old).graph.output)
+    session = onnxruntime.InferenceSession("small.onnx", providers=["CPUExecutionProvider"])
+    scores = np.concatenate(
+        [session.run(None, {"images": image[None].numpy()})[0] for image in as_inputs(world.images)]
+    )
+    assert np.mean(scores.argmax(1) != world.labels) == pytest.approx(report.scores["error"])
+    report.matches(world.truth, model=0)
+    run("small.onnx", data=world.val).matches(report.scores)
+
+
+def test_int8_runs_in_integers_within_the_safe_range_and_keeps_softmax_in_float(world, boldest):
+    report = compress(
+        export(Wrapped(after=lambda z: z.softmax(1)), "model.onnx"), data=world.root, probes="adversarial"
+    )
+    graph = onnx.load(report.json["output"]).graph
+    assert report.json["compression"][0]["scores"]["integer_mac_share"] == 1
+    assert [node.op_type for node in graph.node[-2:]] == ["Gemm", "Softmax"]
+    assert max(np.abs(numpy_helper.to_array(t)).max() for t in graph.initializer if t.data_type == t.INT8) == 64
+    assert (
+        report.model["parameters"] == report.models[0]["parameters"]
+        and report.model["macs"] == report.models[0]["macs"]
+    )
+    before, after = (model["probes"]["adversarial"]["scores"]["robust_accuracy"] for model in report.models)
+    assert after == pytest.approx(before, abs=0.04)
+    assert "already quantised" in refusal("compress", report.json["output"], data=world.root)
+    assert "quantised" in refusal("finetune", report.json["output"], data=world.root)
+
+
+def lopsided(factor):
+    """The same function, with one channel of the first layer so loud that it leaves the rest no levels."""
+    network = trained()
+    with torch.no_grad():
+        network[1].weight[0] *= factor
+        network[1].bias[0] *= factor
+        network[3].weight[:, 0] /= factor
+    return export(network, "lopsided.onnx")
+
+
+def test_int8_protects_the_sensitive_layers_and_no_others(world, boldest):
+    report = compress(lopsided(1000), data=world.root, recover="never")
+    tried, layers = candidates(report), report.json["compression"][0]["tables"][1]["rows"]
+    assert tried["all integer"]["Status"] == "too lossy" and tried["all integer"]["Error"] > 0.4
+    assert {row[0]: row[1] == "integer" for row in layers} == {"/0/Conv": False, "/3/Conv": False, "/6/Gemm": True}
+    assert report.scores["error"] <= world.truth["error"] + 0.02
+
+
+def test_int8_retrains_when_calibration_alone_misses(world):
+    report = compress(lopsided(40), data=world.root, epochs=20, lr=0.002, max_drop=0.2, status=None)
+    tried = candidates(report)
+    assert report.json["training"][0]["name"] == "quantisation-aware training"
+    assert tried["all integer, retrained"]["Integer MACs"] == 1
+    assert tried["all integer, retrained"]["KL"] < tried["all integer"]["KL"]
+
+
+def test_with_no_training_data_the_search_and_the_sign_off_share_no_image(world, monkeypatch):
+    seen, real = [], Bench.__init__
+    monkeypatch.setattr(Bench, "__init__", lambda self, context: seen.extend(context.inputs) or real(self, context))
+    report = compress(world.model, data=world.val)
+    searched = {
+        path
+        for path, x in zip(world.paths, as_inputs(world.images), strict=True)
+        if any(torch.allclose(x, s, atol=1e-4) for s in seen)
+    }
+    assert len(searched) == 30 and searched == set(world.paths) - {row["file"] for row in report.rows}
+    assert "set aside" in report.findings
+
+
+def test_a_result_that_fails_the_gate_stays_in_the_reports_folder(world):
+    Path("small.onnx").write_text("yesterday's")
+    report = compress(world.model, data=world.val, method="prune", macs=0.1, max_drop=0, output="small.onnx", status=3)
+    assert (
+        Path("small.onnx").read_text() == "yesterday's" and Path(report.json["output"]) == report.folder / "small.onnx"
+    )
+    assert onnx.load(report.json["output"]) and "Do not ship" in report.output and "not retrained" in report.findings
+
+
+@pytest.mark.parametrize(
+    ("times", "words"), [([1.0, 1.2], "smaller, not faster"), ([1.0, 0.5], "and 2.0 times faster")]
+)
+def test_the_verdict_says_whether_it_is_faster(world, monkeypatch, times, words):
+    monkeypatch.setattr("ncmi_audit.jobs.sign_off.latencies", lambda _: times)
+    assert words in compress(world.model, data=world.root).json["verdict"]["headline"]
+
+
+def test_fp16_keeps_float_arithmetic_where_half_would_overflow(world):
+    assert candidates(compress(world.model, data=world.root, method="fp16"))["half precision"]["Status"] == "chosen"
+    report = compress(
+        export(Wrapped(after=lambda z: (z * 1e5).clamp(min=-1e9) / 1e5), "loud.onnx"), data=world.root, method="fp16"
+    )
+    assert "overflow" in report.page
+    report.matches(world.truth, 1e-2)
+
+
+def test_prune_then_recover_then_int8(world):
+    report = compress(world.model, data=world.root, method="prune,int8", macs=0.4, max_drop=10, epochs=10)
+    assert [step["method"] for step in report.json["compression"]] == ["prune", "int8"]
+    assert (
+        report.model["macs"] <= 0.4 * report.models[0]["macs"]
+        and report.model["size_bytes"] < report.models[0]["size_bytes"] / 5
+    )
+    assert (report.json["training"][0]["loss"], report.json["training"][0]["settings"]["teacher"]) == ("cmic", "model")
+
+
+class Tangled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.plain, self.shuffled, self.summed, self.turned = (nn.Conv2d(n, 8, 1) for n in (3, 8, 8, 8))
+        self.depthwise, self.head = nn.Conv2d(8, 8, 3, padding=1, groups=8), nn.Linear(8 * 64, 6)
+
+    def forward(self, x):
+        x = self.shuffled(self.plain(x).relu()).reshape(-1, 2, 4, 8, 8).transpose(1, 2).reshape(-1, 8, 8, 8)
+        x = self.summed(x)
+        return self.head(self.turned(x + self.depthwise(x).relu()).permute(0, 2, 3, 1).flatten(1))
+
+
+def test_only_channels_that_can_be_removed_soundly_are(world):
+    torch.manual_seed(0)
+    inputs = as_inputs(world.images[:4])
+    runner = Runner(with_flatten(Runner(onnx.load(export(Tangled(), "model.onnx"))), inputs))
+    assert [name.split("/")[1] for name in removable(runner, inputs)] in (["plain", "summed"], ["plain", "depthwise"])
+    assert "of its MACs remain" in refusal(
+        "compress", "model.onnx", data=world.root, method="prune", macs=0.1, **STATED
+    )
+
+
+def test_what_cannot_be_compressed_is_refused_with_the_reason(world):
+    torch.manual_seed(0)
+    export(nn.Sequential(nn.Flatten(), nn.Linear(192, 6)), "linear.onnx")
+    assert "no convolutions" in refusal("compress", "linear.onnx", data=world.root, method="prune", **STATED)
+    assert "int8" in refusal("compress", world.model, data=world.root, method="int4")

@@ -1,0 +1,112 @@
+"""Real models and data. These skip unless NCMI_AUDIT_TEST_DATA names the folder that holds them."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from PIL import Image
+
+from ncmi_audit.data.images import decode
+from ncmi_plugins.onnx_graph.executor import executor_for
+from ncmi_plugins.onnx_graph.runtime import Runner
+from tests.support.commands import ROOT, refusal, run
+from tests.support.world import export
+
+ONNX = [
+    "cifar100_resnet20",
+    "cifar10_resnet32",
+    "cifar10_resnet8",
+    "cifar10_resnet_2b",
+    "cifar10_keras_nhwc",
+    "mnist_cntk",
+]
+
+
+def expected(shared, name):
+    values = json.loads((shared / "expected.json").read_text())[name]
+    data = shared / values["data"].split()[0] / "test-00000-of-00001.parquet"
+    return values, data, {key: ",".join(map(str, values[key])) for key in ("mean", "std")}
+
+
+@pytest.mark.parametrize("name", ONNX)
+def test_onnx_models_with_and_without_flags(shared, name):
+    values, data, flags = expected(shared, f"{name}.onnx")
+    if name == "cifar100_resnet20":
+        subprocess.run([sys.executable, shared / "unpack.py", data.parent, "cifar100", "test"], check=True)
+        data = "cifar100/test"
+    run(shared / "models" / f"{name}.onnx", data=data, **flags).matches(values, 1e-3)
+    assert run(shared / "models" / f"{name}.onnx", data=data).scores["error"] <= values["error"] + 0.005
+
+
+def test_a_state_dict_on_parquet(shared):
+    values, data, flags = expected(shared, "cifar100_resnet56.pt")
+    run(shared / "models/cifar100_resnet56.pt", arch="resnet56", data=data, **flags).matches(values, 1e-3)
+
+
+def test_one_config_audits_the_six_cifar10_models(shared):
+    text = (ROOT / "benchmarks/cifar10.toml").read_text().replace("DATA/", f"{shared}/")
+    Path("ncmi-audit.toml").write_text(
+        text.replace("zero_padded_resnet.py", str(ROOT / "benchmarks/zero_padded_resnet.py"))
+    )
+    report = run()
+    assert report.json["correlations"][0]["n"] == 6 and report.json["correlations"][0]["ncmi"]["pearson"] > 0.9
+    for place, model in enumerate(report.models):
+        report.matches(expected(shared, Path(model["source"]).name)[0], 1e-3, place)
+
+
+def test_a_scikit_learn_pipeline_is_fed_raw_pixels_and_searched_blind(shared):
+    report = run(shared / "models/mnist_sklearn.onnx", data=shared / "data/mnist", probes=None, probe_samples=50)
+    assert "0-255" in report.model["preprocessing"]["description"]
+    assert (report.scores["error"], round(report.scores["ncmi"], 3)) == (0.1645, 0.074)
+    assert "black-box" in report.model["probes"]["adversarial"]["summary"]
+
+
+def test_custom_operators_are_refused_by_name(shared):
+    assert "BipolarQuant" in refusal("run", shared / "models/mnist_custom_ops.onnx", data=shared / "data/mnist")
+
+
+@pytest.mark.parametrize("name", ONNX)
+def test_the_executor_matches_onnx_runtime(shared, name):
+    runner = Runner(onnx.load(shared / "models" / f"{name}.onnx"))
+    inputs = torch.rand(3, *runner.input.shape[1:], generator=torch.Generator().manual_seed(0))
+    assert torch.allclose(executor_for(runner, inputs, torch.device("cpu"))(inputs), runner(inputs), atol=1e-3)
+
+
+@pytest.mark.skipif(os.environ.get("HF_HUB_OFFLINE") == "1", reason="the model hub is out of reach")
+def test_a_timm_model_and_its_bare_export_on_photos(shared):
+    import timm
+
+    assert round(run("timm:resnet18.tv_in1k", data=shared / "data/photos").scores["error"], 3) == 0.183
+    export(timm.create_model("resnet18.tv_in1k", pretrained=True), "bare.onnx", torch.zeros(1, 3, 224, 224))
+    assert run("bare.onnx", data=shared / "data/photos").scores["error"] <= 0.188
+
+
+def test_every_image_decodes_to_what_a_browser_shows(shared, browser):
+    """Formats that a browser cannot show are held to a copy of the same picture that it can, where there is one."""
+    page, compared = browser.new_page(viewport={"width": 600, "height": 600}), 0
+    paths = [path for path in sorted((shared / "images").glob("*/*")) if path.name != "LICENSE"]
+    for path in paths:
+        found = decode(path.read_bytes(), path.name).convert("RGB")
+        assert path.name in ("multipage.tiff", "16bit.cropped.tif") or np.asarray(found).std() > 5, path.name
+        if path.suffix in (".tif", ".tiff", ".ppm", ".pgm"):
+            if not path.name.startswith("hopper"):
+                continue
+            path = path.with_name("hopper_gray.jpg" if path.suffix == ".pgm" else "hopper.png")
+        elif "orientation" in path.name and path.suffix == ".webp":  # Chromium ignores a WebP's orientation
+            path = path.with_name("hopper.png")
+        Path("page.html").write_text(
+            f'<body style="margin:0;background:white"><img src="{path.as_uri()}" style="display:block">'
+        )
+        page.goto(Path("page.html").absolute().as_uri())
+        page.locator("img").screenshot(path="shown.png")
+        shown = Image.open("shown.png").convert("RGB")
+        # A browser also applies gamma and colour profiles, which no training pipeline does: compare the shapes.
+        assert shown.size == found.size and np.corrcoef(np.ravel(shown), np.ravel(found))[0, 1] > 0.93, path.name
+        compared += 1
+    assert compared >= len(paths) - 3
