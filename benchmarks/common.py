@@ -1,5 +1,6 @@
 """What the benchmarks share: where the data is, running the product's commands, and printing results."""
 
+import functools
 import io
 import json
 import os
@@ -128,3 +129,22 @@ def photo_ninths(ninth: int) -> tuple[Path, Path]:
         for part, chosen in parts.items()
     )
     return calibration, scored
+
+
+def speedups(original: Path, others: Sequence[Path | str]) -> list[float]:
+    """For one image in stock ONNX Runtime, with the models taking turns."""
+    import onnxruntime
+
+    from ncmi_audit.timing import latencies
+
+    calls = []
+    for path in (original, *others):
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = 3
+        options.add_session_config_entry("session.force_spinning_stop", "1")  # or idle sessions slow the busy one
+        session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+        (given,) = session.get_inputs()
+        image = np.random.default_rng(0).normal(size=(1, *given.shape[1:])).astype(np.float32)
+        calls.append(functools.partial(session.run, None, {given.name: image}))
+    first, *rest = latencies(calls, rounds=15, seconds=0.06)
+    return [first / latency for latency in rest]

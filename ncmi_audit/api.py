@@ -10,7 +10,7 @@ from PIL import Image
 from torch import nn
 
 from ncmi_audit import registry
-from ncmi_audit.contracts import RawImage, Split
+from ncmi_audit.contracts import Split
 from ncmi_audit.data.arrays import array_reader
 from ncmi_audit.errors import AuditError
 from ncmi_audit.jobs.job import start
@@ -37,13 +37,13 @@ def _as_split(dataset: Any, settings: Settings) -> tuple[Split, bool]:
     if labels.min() < 0:
         raise AuditError(f"The dataset has the label {labels.min()}.", "Labels are the model's output indices, from 0.")
 
-    def read(index: int) -> RawImage:
+    def read(index: int) -> Any:
         image = dataset[index][0]
         return image if isinstance(image, Image.Image) else np.asarray(image.cpu() if torch.is_tensor(image) else image)
 
     reader, normalisation = (
         (read, None) if isinstance(first[0], Image.Image) else array_reader(read, len(labels), settings)
-    )  # type: ignore[arg-type]
+    )
     names = [str(name) for name in getattr(dataset, "classes", [])]
     if len(names) <= labels.max() or len(set(names)) < len(names) or getattr(dataset, "target_transform", None):
         names = list(map(str, range(labels.max() + 1)))

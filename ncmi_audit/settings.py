@@ -143,7 +143,7 @@ class Training(Options):
     teacher: str | None = option("Distil from this model as well. [default: the original, in finetune]", "MODEL")
     teacher_arch: str | None = option("As --arch, for the teacher.", "NAME")
     distil: Literal["classic", "ttm"] = option("Soften both models, or only the teacher.", default="classic")
-    distil_temperature: Positive | None = option("[default: 4; 1 when a finished model teaches itself]", "T")
+    distil_temperature: Positive | None = option("[default: 4; 1 in finetune with no --teacher]", "T")
     distil_weight: Weight | None = option("The distillation term's weight; 0 turns it off. [default: 1]", "X")
     epochs: Positive | None = option("Passes over the training images. [default: 60 from scratch, else by steps]", "N")
     lr: Positive | None = option("The peak learning rate. [default: by the kind of model]", "X")
@@ -178,12 +178,12 @@ class Settings(ModelOptions, DataOptions, RunOptions, Gates, Training, Compressi
     def entry(self, source: str, **own: Any) -> ModelEntry:
         """The options of one model: its own over those for all models."""
         shared = {name: value for name, value in self.given().items() if name in ModelOptions.model_fields}
-        return ModelEntry(**shared | own | {"source": source})
+        return ModelEntry.model_validate(shared | own | {"source": source})
 
     def teacher_entry(self) -> ModelEntry:
         """The flags for preprocessing describe the student; the teacher has its own table, or is worked out."""
         shared = {"arch": self.teacher_arch, "trust": self.trust, "classes": self.classes, "source": self.teacher}
-        return ModelEntry(**shared | self._teacher_table)
+        return ModelEntry.model_validate(shared | self._teacher_table)
 
     def entries(self) -> list[ModelEntry]:
         return [self.entry(**model.given()) for model in self.models]

@@ -65,7 +65,8 @@ def _calibration(scores: SplitScores) -> Iterator[Finding]:
         yield Finding(
             level="warning",
             title=f"The model is {'over' if scores.mean_confidence > 1 - scores.error else 'under'}-confident",
-            detail=f"Its mean confidence is {scores.mean_confidence:.0%}, and it is right {1 - scores.error:.0%} of the time.",
+            detail=f"Its mean confidence is {scores.mean_confidence:.0%}, and it is right "
+            f"{1 - scores.error:.0%} of the time.",
             action=f"If you use its probabilities, divide the logits by about {scores.temperature:.2f}: calibration "
             f"error falls from {error:.1%} to {fitted:.1%} here, and no prediction changes."
             if mends
@@ -87,7 +88,8 @@ def _caveats(scores: SplitScores, outputs: int) -> Iterator[Finding]:
         yield Finding(
             level="note",
             title="NCMI reads low on classes this small",
-            detail=f"A typical class has {typical:g} images. Compare NCMI only between models scored on these same images.",
+            detail=f"A typical class has {typical:g} images. Compare NCMI only between models scored on these "
+            "same images.",
         )
     if outputs > _MANY_OUTPUTS:
         yield Finding(
@@ -103,7 +105,8 @@ def for_sign_off(scores: SplitScores, outputs: int) -> list[Finding]:
         collapse = Finding(
             level="problem",
             title="The model has collapsed: it is near chance",
-            detail=f"Balanced accuracy is {scores.balanced_accuracy:.1%}. Outputs that ignore the input give a low NCMI, "
+            detail=f"Balanced accuracy is {scores.balanced_accuracy:.1%}. Outputs that ignore the input give "
+            "a low NCMI, "
             "so ignore that figure.",
             action="Do not ship it. Check its preprocessing; if it was quantised, use `ncmi-audit compress` instead.",
         )

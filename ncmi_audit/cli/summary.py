@@ -15,7 +15,8 @@ def summarise(audit: Audit, folder: Path) -> str:
         for name, scores in model.splits.items():
             ncmi = "undefined" if scores.ncmi is None else f"{scores.ncmi:.4f}"
             lines.append(
-                f"  {model.name:<{width}}  {name}: top-1 error {scores.error:.2%}, NCMI {ncmi}, {scores.samples:,} images"
+                f"  {model.name:<{width}}  {name}: top-1 error {scores.error:.2%}, NCMI {ncmi}, "
+                f"{scores.samples:,} images"
             )
     lines += [f"{'Passed' if gate.passed else 'FAILED'}: {gate.model}: {gate.text}" for gate in audit.gates]
     pressing = [(model, finding) for model, finding in audit.attention() if finding.level != "note"]

@@ -55,7 +55,8 @@ class Images:
             )
             self.note(
                 "Only a held-out part was audited",
-                f"{len(self.audited):,} images were held out for the audit, and the other {len(self.train):,} trained on. "
+                f"{len(self.audited):,} images were held out for the audit, and the other {len(self.train):,} "
+                "trained on. "
                 "If the original model was trained on them, its figures flatter it.",
             )
         elif own is not None:
@@ -73,7 +74,8 @@ class Images:
         self.splits[self.sign_off] = whole.take(np.setdiff1d(np.arange(len(whole)), chosen))
         self.note(
             "Some images were set aside for calibration",
-            f"With no training images, {len(chosen):,} of {len(whole):,} guided the search and were left out of the sign-off.",
+            f"With no training images, {len(chosen):,} of {len(whole):,} guided the search and were left out "
+            "of the sign-off.",
         )
         return whole.take(chosen)
 
@@ -124,7 +126,8 @@ class Images:
     def check_overlap(self, geometry: Geometry) -> None:
         """Where a train split is audited beside the sign-off split."""
         if (name := finder.train_name(self.splits)) and name != self.sign_off:
-            self._count_overlap(np.isin(*(self.pixels(each, geometry).digests() for each in (self.sign_off, name))))
+            audited, trained = (self.pixels(each, geometry).digests() for each in (self.sign_off, name))
+            self._count_overlap(np.isin(audited, trained))
 
     def _count_overlap(self, repeated: np.ndarray, handling: str = "") -> None:
         self._also_in_train = max(self._also_in_train or 0, int(repeated.sum()))
@@ -136,7 +139,7 @@ class Images:
             Finding(
                 level="warning" if repeated.mean() > 0.005 else "note",
                 title=f"{repeated.sum():,} {tail}",
-                detail=f"{listing((self.audited.ids[i] for i in np.flatnonzero(repeated)), 4)}.{handling} "
+                detail=f"{listing((self.audited.ids[i] for i in np.flatnonzero(repeated).tolist()), 4)}.{handling} "
                 "A model that has trained on them looks better than it is.",
                 action="Remove them from one of the two splits.",
             )

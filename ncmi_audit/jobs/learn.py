@@ -108,6 +108,9 @@ def _train_and_reload(
 
 def finetune(settings: Settings, command: str) -> Outcome | None:
     entry = settings.entries()[0]
+    if not (settings.teacher or settings.distil_temperature):
+        # A hotter copy of itself would pin every logit, and leave the loss nothing to do.
+        settings = settings.model_copy(update={"distil_temperature": 1.0})
     registry.load("losses", settings.loss)
     with start("finetune", command, settings, f"{model_name(entry)}-finetune", 2) as job:
         train = _training_split(job)

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -22,7 +23,7 @@ from ncmi_audit.report.formats import show
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#333333", "#999933", "#882255")
 _WIDTH, _HEIGHT, _BOX = 4.6, 3.2, (0.15, 0.15, 0.82, 0.82)
 _FRAMES, _NAMED = 13, 12
-_STYLE = {
+_STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",
     "svg.hashsalt": "ncmi",
     "text.parse_math": False,

@@ -61,7 +61,8 @@ def better_usual_recipe(trials: Trials, chosen: Entrant, usual: list[Recipe]) ->
         title="The stated preprocessing does far worse than a usual one",
         detail=f"All figures here use the stated one. With {best.subject.recipe.describe()}, top-1 on a sample is "
         f"about {100 * lead:.0f} points higher.",
-        action=f"Check what the model was trained with. The better recipe is: {as_flags(best.subject.recipe.settings())}",
+        action="Check what the model was trained with. The better recipe is: "
+        f"{as_flags(best.subject.recipe.settings())}",
     )
 
 

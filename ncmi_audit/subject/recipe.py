@@ -108,7 +108,7 @@ def own_normalisation(geometry: Geometry, pictures: list) -> Normalisation:
         pixels = geometry.apply(picture)
         values = pixels.reshape(len(pixels), -1) / (255 if pixels.dtype == np.uint8 else 1)
         moments.append([values.mean(1), (values**2).mean(1)])
-    mean, square = np.mean(moments, 0, dtype=np.float64)
+    mean, square = np.array(moments, np.float64).mean(0)
     std = np.sqrt((square - mean**2).clip(min=1e-6))
     return "the data's own mean and std", tuple(mean.round(4).tolist()), tuple(std.round(4).tolist()), False
 

@@ -44,7 +44,7 @@ def stated_settings(model: Model, entry: ModelEntry, split: Split, settings: Set
         layers.insert(0, ("the data, which is already normalised", split.normalisation.given()))
     layers += [(origin, preparation.given()) for origin, preparation in model.facts.stated.items()]
     stated: dict[str, Any] = {}
-    origins = {}
+    origins: dict[str, str] = {}
     for origin, values in reversed(layers):
         stated |= values
         origins |= dict.fromkeys(values, origin)

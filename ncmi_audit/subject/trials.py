@@ -97,10 +97,7 @@ class Trials:
         return None
 
     def near_chance(self, entrant: Entrant) -> bool:
-        for size in self.sizes():
-            if not near_chance(*self.outcomes(entrant, size), entrant.subject.outputs):
-                return False
-        return True
+        return all(near_chance(*self.outcomes(entrant, size), entrant.subject.outputs) for size in self.sizes())
 
     def trial(self, entrant: Entrant) -> Trial:
         size = self.seen(entrant.subject)

@@ -53,9 +53,6 @@ class Trainer:
         if self.plan.batch_size < 2 * course.ranks.count:
             raise AuditError("A batch needs two images for each process.", "Raise --train-batch-size, or add images.")
         self.objective = Objective(course.student, network.to(device), head, settings)
-        if course.start == "trained" and not settings.teacher:
-            # A hotter copy of itself would pin every logit, and leave the loss nothing to do.
-            self.objective.temperature = settings.distil_temperature or 1.0
         self.monitor = Monitor(course.pixels, self.labels, self.predict, settings.seed)
         trained = course.start != "scratch"
         self.augmentations = course.ranks.decide(
@@ -72,7 +69,7 @@ class Trainer:
             half_only = device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False)
             self.objective.autocast = torch.float16 if half_only else torch.bfloat16
         self.scaler = torch.amp.GradScaler(device.type, enabled=self.objective.autocast == torch.float16)
-        self.weights = [weight for weight in self.objective.parameters() if weight.requires_grad]
+        self.weights: list[Tensor] = [weight for weight in self.objective.parameters() if weight.requires_grad]
         self.optimizer = torch.optim.SGD(
             self.weights, self.plan.lr, momentum=0.9, nesterov=True, weight_decay=self.plan.weight_decay, foreach=True
         )

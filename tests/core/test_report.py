@@ -88,7 +88,8 @@ def test_the_slider_steps_the_triangle_through_training(browser, world):
         def shown():
             return set(
                 page.evaluate(
-                    "[...document.querySelectorAll('[data-frame]')].filter(g => getComputedStyle(g).display != 'none').map(g => g.dataset.frame)"
+                    "[...document.querySelectorAll('[data-frame]')].filter(g => getComputedStyle(g).display "
+                    "!= 'none').map(g => g.dataset.frame)"
                 )
             )
 

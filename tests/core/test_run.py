@@ -78,7 +78,8 @@ def test_the_default_folder_is_named_for_the_model_and_never_reused(world):
 
 
 def test_help_does_not_import_torch():
-    code = "import sys; from ncmi_audit.cli import main; main(['finetune', '--help'], standalone_mode=False); print('torch' in sys.modules)"
+    code = "import sys; from ncmi_audit.cli import main; main(['finetune', '--help'], standalone_mode=False)"
+    code += "; print('torch' in sys.modules)"
     output = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert "--lam" in output and output.endswith("False\n")
 

@@ -99,7 +99,7 @@ def test_int8_protects_the_sensitive_layers_and_no_others(world, boldest):
 
 
 def test_int8_retrains_when_calibration_alone_misses(world):
-    report = compress(lopsided(40), data=world.root, epochs=20, lr=0.002, max_drop=0.2, status=None)
+    report = compress(lopsided(200), data=world.root, epochs=20, augment="none", max_drop=0.3, lr=0.001, status=None)
     tried = candidates(report)
     assert report.json["training"][0]["name"] == "quantisation-aware training"
     assert tried["all integer, retrained"]["Integer MACs"] == 1

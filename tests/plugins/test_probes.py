@@ -126,7 +126,12 @@ def test_success_is_judged_on_the_real_runtime(world, monkeypatch):
     """With a stand-in that is wrong about everything, only real breaks may count."""
     honest = curve(attacked(world.model, data=world.val, **STATED)[1])
     real = Subject.differentiable
-    monkeypatch.setattr(Subject, "differentiable", lambda *args: lambda x, f=real(*args): f(x).roll(1, 1))
+
+    def rolled(*arguments):
+        network = real(*arguments)
+        return lambda x: network(x).roll(1, 1)
+
+    monkeypatch.setattr(Subject, "differentiable", rolled)
     assert curve(attacked(world.model, data=world.val, **STATED)[1])[1] >= honest[1]
 
 

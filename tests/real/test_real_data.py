@@ -68,7 +68,9 @@ def test_a_scikit_learn_pipeline_is_fed_raw_pixels_and_searched_blind(shared):
 
 
 def test_custom_operators_are_refused_by_name(shared):
-    assert "BipolarQuant" in refusal("run", shared / "models/mnist_custom_ops.onnx", data=shared / "data/mnist")
+    assert "Quant (onnx.brevitas)" in refusal(
+        "run", shared / "models/mnist_custom_ops.onnx", data=shared / "data/mnist"
+    )
 
 
 @pytest.mark.parametrize("name", ONNX)

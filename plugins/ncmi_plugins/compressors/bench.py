@@ -20,7 +20,10 @@ from ncmi_audit.training.cmic import divergence
 from ncmi_plugins.onnx_graph import surgery
 from ncmi_plugins.onnx_graph.runtime import Runner, open_session, session_options
 
+# Noise on a calibrated model's logits costs about KL/2 of top-1. A quarter of the limit is kept in hand.
+_KL_PER_DROP = 2 * 0.75
 _SAME = 1.1  # sizes or latencies this close count as equal
+_CALL_MS = 0.03  # and so do latencies that differ by no more than the cost of a call
 
 
 def optimised(model: ModelProto, level: ort.GraphOptimizationLevel) -> ModelProto:
@@ -117,11 +120,8 @@ class Bench:
         )
 
     def tolerates(self, damage: Damage) -> bool:
-        """Top-1 on a few hundred images is too coarse for a limit of a point, so it can only veto.
-
-        Noise on a calibrated model's logits costs about KL/2 of top-1. A quarter of the limit is kept in hand.
-        """
-        return damage.kl / 2 <= 0.75 * self.limit and damage.least_drop <= self.limit
+        """Top-1 on a few hundred images is too coarse for a limit of a point, so it can only veto."""
+        return damage.kl <= _KL_PER_DROP * self.limit and damage.least_drop <= self.limit
 
     def finished(self, graph: ModelProto) -> ModelProto:
         """With the inputs, outputs and metadata that the user's graph had."""
@@ -149,14 +149,15 @@ class Bench:
         return start
 
     def choose(self) -> Candidate:
-        """Among those that pass, size (if it is the goal), then speed, then damage. If none passes, the least damaged."""
+        """Among those that pass: size if it is the goal, then speed, then being all integer, then damage."""
         if not (passing := [candidate for candidate in self.candidates if candidate.passes]):
             return min(self.candidates, key=lambda candidate: candidate.damage.kl)
         if self.context.settings.goal == "size":
             smallest = min(candidate.size for candidate in passing)
             passing = [candidate for candidate in passing if candidate.size <= _SAME * smallest]
         fastest = min(candidate.latency for candidate in passing)
-        return min((c for c in passing if c.latency <= _SAME * fastest), key=lambda candidate: candidate.damage.kl)
+        quick = [candidate for candidate in passing if candidate.latency <= _SAME * fastest + _CALL_MS]
+        return min(quick, key=lambda candidate: ((candidate.integer_share or 0) < 0.9, candidate.damage.kl))
 
     def exhibits(self, start: Candidate, chosen: Candidate, judged: bool = True) -> Exhibits:
         def status(candidate: Candidate) -> str:
@@ -170,20 +171,38 @@ class Bench:
                 else "too lossy"
             )
 
+        rule = f" A candidate passes if its KL from the given model is at most {_KL_PER_DROP * self.limit:.3g}."
         everyone = [start, *self.candidates]
         table = Table(
             title="Candidates",
-            note=f"On {len(self.inputs):,} calibration images, none of them in the sign-off split; latency is for one image on the CPU."
-            + (f" A candidate passes if its KL from the given model is at most {1.5 * self.limit:.3g}." if judged else ""),
+            note=f"On {len(self.inputs):,} calibration images, none of them in the sign-off split; latency is for one "
+            f"image on the CPU.{rule if judged else ''}",
             columns={
-                "Candidate": "text", "Status": "text", "Size": "size", "Latency, ms": "number", "Integer MACs": "percent",
-                "Error": "percent", "NCMI": "number", "KL": "number", "Predictions changed": "percent",
+                "Candidate": "text",
+                "Status": "text",
+                "Size": "size",
+                "Latency, ms": "number",
+                "Integer MACs": "percent",
+                "Error": "percent",
+                "NCMI": "number",
+                "KL": "number",
+                "Predictions changed": "percent",
             },
             rows=[
-                [c.name, status(c), c.size, c.latency, c.integer_share, c.damage.error, c.damage.ncmi, c.damage.kl, c.damage.changed]
+                [
+                    c.name,
+                    status(c),
+                    c.size,
+                    c.latency,
+                    c.integer_share,
+                    c.damage.error,
+                    c.damage.ncmi,
+                    c.damage.kl,
+                    c.damage.changed,
+                ]
                 for c in everyone
             ],
-        )  # fmt: skip
+        )
         groups = {name: [c for c in everyone if status(c) == name] for name in ("", "too lossy", "chosen", "passes")}
         series = [
             Series(

@@ -57,7 +57,7 @@ def _useful_range(name: str, users: list[NodeProto]) -> Range:
 
 
 def _least_error(counts: np.ndarray, low: float, high: float) -> Range:
-    """The range that minimises rounding and clipping error. Clipping counts tenfold: large activations carry the signal."""
+    """Minimises rounding plus clipping error. Clipping counts tenfold: large activations carry the signal."""
     centres, shares = low + (np.arange(_BINS) + 0.5) * (high - low) / _BINS, np.geomspace(0.1, 1, 40)[:, None]
     below = ((low * shares - centres).clip(min=0) ** 2 * counts).sum(1)
     above = ((centres - high * shares).clip(min=0) ** 2 * counts).sum(1)

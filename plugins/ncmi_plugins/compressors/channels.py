@@ -41,7 +41,9 @@ class Channels:
         self.layers: dict[str, Any] = {
             name: m for name, m in module.layer_at.items() if isinstance(m, nn.Conv2d | nn.Linear)
         }
-        self._places: dict[nn.Module, int] = {}  # how often in an image each layer's weights are applied
+        self.kept = {name: list(range(len(layer.weight))) for name, layer in self.layers.items()}  # output channels
+        self.first_widths = {name: len(kept) for name, kept in self.kept.items()}
+        self._places: dict[Any, int] = {}  # how often in an image each layer's weights are applied
 
         def count(layer: Any, _: Any, output: Tensor) -> None:
             self._places[layer] = output[0].numel() // len(layer.weight)
@@ -68,8 +70,32 @@ class Channels:
             layer, pruner, list(range(self.width(name))) if channels is None else channels
         )
 
+    def gate_gradient(self, group: Any) -> Tensor:
+        """After a backward pass: the loss's slope in a factor on each of the group's channels."""
+        slope = torch.zeros(len(group[0].idxs))
+        for item in group.items:
+            layer = item.dep.target.module
+            # A depthwise layer only passes on what another made.
+            if (
+                layer in self._places
+                and getattr(layer, "groups", 1) == 1
+                and self._graph.is_out_channel_pruning_fn(item.dep.handler)
+            ):
+                own = sum((w.detach() * w.grad).reshape(len(w), -1).sum(1) for w in layer.parameters())
+                slope.index_add_(0, torch.tensor(item.root_idxs), torch.as_tensor(own)[item.idxs])
+        return slope
+
+    def remove(self, name: str, channels: list[int]) -> None:
+        group, gone = self.group(name, sorted(channels)), {}
+        for dependency, indices in group:
+            if self._graph.is_out_channel_pruning_fn(dependency.handler):
+                gone[dependency.target.module] = set(indices)
+        for own, layer in self.layers.items():
+            self.kept[own] = [old for place, old in enumerate(self.kept[own]) if place not in gone.get(layer, ())]
+        group.prune()
+
     def macs(self) -> int:
-        return sum(layer.weight.numel() * places for layer, places in self._places.items())  # type: ignore[operator]
+        return sum(layer.weight.numel() * places for layer, places in self._places.items())
 
     def macs_per_channel(self, name: str) -> float:
         shares = {}
@@ -92,7 +118,7 @@ class Channels:
                         weights[indices] = 0
         expected = self.module(self.example)
         for name in names:
-            self.group(name, [self.width(name) // 3]).prune()
+            self.remove(name, [self.width(name) // 3])
         scores = self.module(self.example)
         return scores.shape == expected.shape and bool((scores - expected).norm() <= 1e-4 * expected.norm())
 

@@ -3,7 +3,7 @@
 import warnings
 
 import numpy as np
-from onnx import ModelProto, TensorProto, helper, numpy_helper
+from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from ncmi_audit.contracts import Compressed, CompressionContext
 from ncmi_audit.record import CompressionRecord
@@ -27,7 +27,7 @@ def _computed_in_half(model: ModelProto) -> ModelProto:
 
 
 def _stored_in_half(model: ModelProto) -> ModelProto:
-    model, casts = surgery.copy(model), []
+    model, casts = surgery.copy(model), list[NodeProto]()
     for tensor in model.graph.initializer:
         if (
             tensor.data_type == TensorProto.FLOAT

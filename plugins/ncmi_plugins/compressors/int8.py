@@ -55,12 +55,10 @@ class Search:
 
     def sensitivities(self, mode: Mode) -> dict[str, Damage]:
         """What each layer does when it alone is in that mode. A ranking needs fewer images than a verdict."""
-        images, untouched = (
-            max(_FEWEST_RANKING_IMAGES, int(_RANKING_MACS / self.macs)),
-            dict[str, Mode].fromkeys(self.layers, "float"),
-        )
+        images = max(_FEWEST_RANKING_IMAGES, int(_RANKING_MACS / self.macs))
+        untouched: Plan = dict.fromkeys(self.layers, "float")
         return {
-            name: self.bench.damage(self.graph_for(untouched | {name: mode}), images)
+            name: self.bench.damage(self.graph_for({**untouched, name: mode}), images)
             for name in track(self.layers, "Measuring each layer's sensitivity")
         }
 
@@ -76,7 +74,9 @@ class Search:
             return plan
         harm = self.sensitivities("stored")
         order = sorted(self.layers.keys() - spared, key=lambda name: (-harm[name].kl / self.layers[name].weights, name))
-        plans = [plan | dict.fromkeys(order[:count], "float") for count in range(len(self._leading(order, 0.5)) + 1)]
+        plans: list[Plan] = [
+            {**plan, **dict.fromkeys(order[:count], "float")} for count in range(len(self._leading(order, 0.5)) + 1)
+        ]
         count = bisect_left(
             range(len(plans) - 1), True, key=lambda n: self.bench.tolerates(self.bench.damage(self.graph_for(plans[n])))
         )
@@ -133,12 +133,28 @@ def _sensitivity_exhibits(search: Search, harm: dict[str, Damage], plan: Plan) -
     table = Table(
         title="Layer sensitivities",
         note="What happens when that layer alone runs in integers, the most harmful first.",
-        columns={"Layer": "text", "Runs in": "text", "Weights": "count", "Of the MACs": "percent", "KL": "number", "Shift in NCMI": "number", "Top-1 lost": "points"},
+        columns={
+            "Layer": "text",
+            "Runs in": "text",
+            "Weights": "count",
+            "Of the MACs": "percent",
+            "KL": "number",
+            "Shift in NCMI": "number",
+            "Top-1 lost": "points",
+        },
         rows=[
-            [name, words[plan[name]], search.layers[name].weights, search.layers[name].macs / search.macs, damage.kl, damage.ncmi_shift, damage.drop]
+            [
+                name,
+                words[plan[name]],
+                search.layers[name].weights,
+                search.layers[name].macs / search.macs,
+                damage.kl,
+                damage.ncmi_shift,
+                damage.drop,
+            ]
             for name, damage in sorted(harm.items(), key=lambda pair: -pair[1].kl)
         ],
-    )  # fmt: skip
+    )
     series = Series(
         x=list(range(1, len(harm) + 1)), y=[damage.kl for damage in harm.values()], labels=list(harm), line=False
     )
@@ -168,7 +184,10 @@ class Int8:
         start, chosen = bench.time(), bench.choose()
         plan, tried = search.plans[chosen.name], bench.exhibits(start, chosen)
         layers, protected = _sensitivity_exhibits(search, harm, plan), sum(mode != "integer" for mode in plan.values())
-        summary = f"Integer kernels run {chosen.integer_share:.0%} of its MACs; {protected} of {len(plan)} layers compute in float."
+        summary = (
+            f"Integer kernels run {chosen.integer_share:.0%} of its MACs; {protected} of {len(plan)} "
+            "layers compute in float."
+        )
         if not chosen.passes:
             summary += " No candidate stayed within the limit on the calibration images, so this is the closest."
         record = CompressionRecord(

@@ -86,7 +86,7 @@ def _round_weights(model: ModelProto, layers: dict[str, Layer], plan: Plan, mean
 
     A runtime folds those two when it loads the graph. It would run a DequantizeLinear on every call.
     """
-    graph, changes, widening = model.graph, [], []
+    graph, changes, widening = model.graph, [], list[NodeProto]()
     tensors = {tensor.name: tensor for tensor in graph.initializer}
     for node in graph.node:
         if (mode := plan.get(node.name, "float")) == "float":
@@ -166,7 +166,7 @@ def build(model: ModelProto, layers: dict[str, Layer], plan: Plan, statistics: S
 
 
 def integer_share(runner: Runner, example: Tensor) -> float:
-    """Of the MACs, read from the kernels that ONNX Runtime really picks: a QDQ pair that it cannot fuse runs in float."""
+    """Of the MACs, by the kernels that ONNX Runtime really picks: a QDQ pair that it cannot fuse runs in float."""
     counts = runner.layer_macs(example, optimised(runner.model, ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED))
     return sum(macs for _, kernel, macs in counts if kernel in _INTEGER_KERNELS) / max(
         1, sum(macs for *_, macs in counts)

@@ -93,7 +93,7 @@ def _locate(path: Path, settings: Settings) -> tuple[Path, list[Path]]:
 def _match_files(table: LabelTable, labels: list[str], index: PathIndex) -> tuple[dict[int, int], list[str]]:
     """The row of each image, and the names that are listed more than once with the same label."""
     row_of: dict[int, int] = {}
-    missing, unclear, conflicting, repeated = [], [], [], []
+    missing, unclear, conflicting, repeated = (list[str]() for _ in range(4))
     for row, name in enumerate(table.column(table.names[table.file_column])):
         found = index.find(name)
         if len(found) != 1:

@@ -85,7 +85,7 @@ def _split(paths: list[Path], settings: Settings) -> Split:
         labels, classes = np.array(raw, np.int64), names
         if len(labels) and not 0 <= labels.min() <= labels.max() < len(names):
             raise AuditError(f"{source} has labels outside its {len(names)} class names.", "Check the file.")
-    ids = column(f"{image}.path") if "path" in members(image) else [None] * len(raw)
+    ids: list[Any] = column(f"{image}.path") if "path" in members(image) else [None] * len(raw)
     if None in ids or len(set(ids)) < len(ids):
         ids = [f"{row}/{name}" if name else str(row) for row, name in enumerate(ids)]
     columns: dict[str, Any] = {}

@@ -16,7 +16,8 @@ class FeatureLoss(BuiltInLoss):
         super().__init__(context)
         if context.head is None:
             raise AuditError(
-                f"The loss {context.settings.loss} works on the input of a final linear layer, and this model has none.",
+                f"The loss {context.settings.loss} works on the input of a final linear layer, and this model "
+                "has none.",
                 "Use cmic, ce, focal or mcmi.",
             )
         self._head = (context.head,)  # in a tuple, since it belongs to the network and not to this module

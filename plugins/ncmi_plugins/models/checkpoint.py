@@ -28,9 +28,14 @@ _NESTS = ("state_dict", "model", "model_state_dict", "model_state", "net", "netw
 _NUMPY_SCALAR = np.float64(0).__reduce__()[0]
 # Plain data that training scripts save beside their weights.
 _HARMLESS: list[Any] = [
-    argparse.Namespace, types.SimpleNamespace, PosixPath, np.dtype, _NUMPY_SCALAR, (_NUMPY_SCALAR, "numpy.core.multiarray.scalar"),
+    argparse.Namespace,
+    types.SimpleNamespace,
+    PosixPath,
+    np.dtype,
+    _NUMPY_SCALAR,
+    (_NUMPY_SCALAR, "numpy.core.multiarray.scalar"),
     *(type(np.dtype(name)) for name in ("float32", "float64", "int32", "int64")),
-]  # fmt: skip
+]
 
 
 def _needs_trust(path: Path, what: str) -> AuditError:

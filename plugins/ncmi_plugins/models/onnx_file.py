@@ -69,7 +69,10 @@ class OnnxModel(Model):
             return
         self._wanted = self.facts.device = device
         self.facts.runtime, self.facts.execution_provider = f"the torch executor, PyTorch {torch.__version__}", None
-        detail = "ONNX Runtime could not use CUDA, so the graph ran in torch, after giving ONNX Runtime's outputs on real images."
+        detail = (
+            "ONNX Runtime could not use CUDA, so the graph ran in torch, after giving ONNX Runtime's "
+            "outputs on real images."
+        )
         self.facts.findings.append(Finding(level="note", title="Scored through the torch executor", detail=detail))
 
     def __call__(self, inputs: Tensor) -> Tensor:

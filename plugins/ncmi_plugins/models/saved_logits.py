@@ -11,7 +11,7 @@ from torch import Tensor
 from ncmi_audit.contracts import Model, ModelFacts
 from ncmi_audit.data.arrays import read_archive
 from ncmi_audit.data.tables import PathIndex, name_key, read_rows
-from ncmi_audit.errors import AuditError, listing
+from ncmi_audit.errors import AuditError, Unsupported, listing
 from ncmi_audit.settings import ModelOptions, Preparation
 from ncmi_plugins.models.stated import refuse_lfs_pointer
 
@@ -91,6 +91,9 @@ class SavedLogits(Model):
         self._claimed: dict[int, str] = {}
         stated = {path.name: Preparation(classes=classes)} if classes else {}
         self.facts = ModelFacts(format="saved logits", runtime="saved elsewhere", files=[path], stated=stated)
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        raise Unsupported("saved logits cannot be run on new images")
 
     def lookup(self, ids: Sequence[str]) -> Tensor:
         found = [self._index.find(name) for name in ids]

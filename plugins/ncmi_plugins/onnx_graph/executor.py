@@ -116,7 +116,8 @@ class GraphModule(nn.Module):
                     for i, name in enumerate(node.input)
                 ]
                 self._steps.append(Step(bind(node, opset), inputs, list(node.output)))
-        for name, step in {name: step for step in self._steps for name in step.inputs if name}.items():
+        last_reader = {name: step for step in self._steps for name in step.inputs if name}
+        for name, step in last_reader.items():
             step.spent.append(name)
 
     def _hold(self, node: NodeProto, index: int, value: Tensor) -> str:

@@ -79,7 +79,7 @@ def build_layer(
         layer.window = settings
     elif (plain_gemm or node.op_type == "MatMul") and weight.ndim == 2:
         turn = torch.clone if settings.get("transB") else torch.t
-        layer = nn.Linear(*turn(weight).shape[::-1], bias=False, device="meta")
+        layer = nn.Linear(turn(weight).shape[1], len(turn(weight)), bias=False, device="meta")
     else:
         return None
     layer.weight = nn.Parameter(turn(weight).float().contiguous())

@@ -22,7 +22,8 @@ def window_padding(x: Tensor, kernel: Sequence[int], attributes: dict[str, Any])
         max(0, (-(-side // stride) - 1) * stride + (size - 1) * dilation + 1 - side)
         for side, size, stride, dilation in zip(x.shape[2:], kernel, strides, dilations, strict=True)
     ]
-    return [(total // 2, total - total // 2)[:: 1 if auto == "SAME_UPPER" else -1] for total in totals]
+    befores = [total // 2 if auto == "SAME_UPPER" else total - total // 2 for total in totals]
+    return [(before, total - before) for before, total in zip(befores, totals, strict=True)]
 
 
 def padded(x: Tensor, padding: list[tuple[int, int]], value: float = 0.0) -> Tensor:
@@ -154,9 +155,18 @@ operator("LogSoftmax")(_softmax(torch.log_softmax))
 
 @operator("Attention")
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, *, scale: float | None = None, is_causal: int = 0,
-    q_num_heads: int = 0, kv_num_heads: int = 0, softcap: float = 0.0, qk_matmul_output_mode: int = 0,
-) -> Tensor:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None = None,
+    *,
+    scale: float | None = None,
+    is_causal: int = 0,
+    q_num_heads: int = 0,
+    kv_num_heads: int = 0,
+    softcap: float = 0.0,
+    qk_matmul_output_mode: int = 0,
+) -> Tensor:
     if softcap or is_causal:
         raise NotImplementedError("causal or soft-capped Attention")
     if flat := q.ndim == 3:
@@ -169,9 +179,14 @@ def attention(
 
 @operator("Resize", host="roi scales sizes")
 def resize(
-    x: Tensor, opset: int, roi: list[float] | None = None, scales: list[float] | None = None, sizes: list[int] | None = None,
-    mode: str = "nearest", **attributes: Any,
-) -> Tensor:  # fmt: skip
+    x: Tensor,
+    opset: int,
+    roi: list[float] | None = None,
+    scales: list[float] | None = None,
+    sizes: list[int] | None = None,
+    mode: str = "nearest",
+    **attributes: Any,
+) -> Tensor:
     """One axis at a time, as a matrix of interpolation weights."""
     transform = attributes.get("coordinate_transformation_mode", "half_pixel")
     rounding = attributes.get("nearest_mode", "round_prefer_floor")
@@ -189,7 +204,7 @@ def resize(
         source = {
             "half_pixel": (out + 0.5) / scale - 0.5,
             "pytorch_half_pixel": ((out + 0.5) / scale - 0.5) * (new > 1),
-            "align_corners": out * (old - 1) / max(1, old * scale - 1),
+            "align_corners": out * (old - 1) / max(1, new - 1),
             "asymmetric": out / scale,
         }[transform]
         if mode == "nearest":
