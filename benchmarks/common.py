@@ -8,7 +8,8 @@ import platform
 import statistics
 import subprocess
 import sys
-from collections.abc import Iterable, Sequence
+import time
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -148,3 +149,9 @@ def speedups(original: Path, others: Sequence[Path | str]) -> list[float]:
         calls.append(functools.partial(session.run, None, {given.name: image}))
     first, *rest = latencies(calls, rounds=15, seconds=0.06)
     return [first / latency for latency in rest]
+
+
+def seconds(work: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    work()
+    return time.perf_counter() - began

@@ -2,7 +2,7 @@
 
 from common import CIFAR100, audit, scores, shared, speedups, spread, table
 
-EPOCHS = 0.75  # 584 steps
+EPOCHS = 0.5  # 388 steps
 RECIPES = {
     "magnitude, CE": {"importance": "magnitude", "loss": "ce", "distil_weight": 0},
     "Taylor, CE": {"loss": "ce", "distil_weight": 0},

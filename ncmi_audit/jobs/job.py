@@ -111,7 +111,8 @@ def start(
         ranks = stack.enter_context(launched(device))
         folder = settings.out or default_folder(name)
         _check_outside_data([folder], settings)
-        workspace = Workspace(folder if ranks.leads else Path(stack.enter_context(tempfile.TemporaryDirectory())))
+        folder = folder if ranks.leads else Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        workspace = Workspace(folder, named_by_user=bool(settings.out) or not ranks.leads)
         stack.callback(workspace.discard)
         inputs = [path for path in (settings.data, settings.labels, settings.train) if path]
         protect(inputs, workspace.targets)

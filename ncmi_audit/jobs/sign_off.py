@@ -138,6 +138,7 @@ def sign_off(job: Job, subjects: list[Subject]) -> Outcome | None:
         compression=job.compression,
     )
     audit.verdict = conclude(audit, scored)
+    workspace.settle_name()
     leaving = _deliver(job, audit)
     parts = [
         (name, each, probes if name == images.sign_off else None)

@@ -16,9 +16,18 @@ RECORD, PAGE, SAMPLES = "audit.json", "report.html", "samples.csv"
 
 
 def default_folder(name: str) -> Path:
-    stem = re.sub(r"[^\w.-]+", "-", name).strip("-.")[:80] + f"-{datetime.now():%Y%m%d-%H%M%S}"
-    folders = (REPORTS / (stem if count == 1 else f"{stem}-{count}") for count in range(1, 10_000))
-    return next(folder for folder in folders if not folder.exists())
+    return REPORTS / (re.sub(r"[^\w.-]+", "-", name).strip("-.")[:80] + f"-{datetime.now():%Y%m%d-%H%M%S}")
+
+
+def claim(folder: Path) -> Path:
+    """Make a folder of about this name that no other job has, even one that began in the same second."""
+    candidate, count = folder, 1
+    while True:
+        with suppress(FileExistsError):
+            candidate.mkdir(parents=True)
+            return candidate
+        count += 1
+        candidate = folder.with_name(f"{folder.name}-{count}")
 
 
 def _scratch_name(folder: Path) -> Path:
@@ -61,14 +70,14 @@ def protect(inputs: Iterable[Path], outputs: Iterable[Path]) -> None:
 
 
 class Workspace:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, named_by_user: bool) -> None:
+        self.folder, self._named_by_user, self._claimed = folder, named_by_user, False
         self.targets = [folder / name for name in (RECORD, PAGE, SAMPLES)]
         for target in self.targets:
             check_writable(target)
         if (present := [path for path in self.targets if path.exists()]) and not self._holds_an_audit():
             raise AuditError(f"{present[0]} exists, and is not from an earlier audit.", "Choose another --out.")
-        self.staging = _scratch_name(_nearest_existing(folder))
+        self.staging = _scratch_name(_nearest_existing(folder if named_by_user else folder.parent))
         self.scratch = self.staging / ".scratch"  # for what is not published
         self.scratch.mkdir(parents=True)
 
@@ -76,6 +85,10 @@ class Workspace:
         with suppress(OSError), (self.folder / RECORD).open("rb") as file:
             return b'"schema_version"' in file.read(100)
         return False
+
+    def settle_name(self) -> None:
+        if not self._named_by_user:
+            self.folder, self._claimed = claim(self.folder), True
 
     def publish(self) -> None:
         shutil.rmtree(self.scratch, ignore_errors=True)
@@ -88,3 +101,5 @@ class Workspace:
 
     def discard(self) -> None:
         shutil.rmtree(self.staging, ignore_errors=True)
+        if self._claimed and not any(self.folder.iterdir()):
+            self.folder.rmdir()

@@ -9,8 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.commands import ROOT, Report, process
-from tests.support.world import STATED
+from tests.support.commands import ROOT, Report, blocks, process
 
 
 def sh(*line, **options):
@@ -60,10 +59,14 @@ def test_the_demo_works_outside_the_checkout(way):
     assert tuned.json["training"] and small.model["size_bytes"] < small.models[0]["size_bytes"] / 3
 
 
-def test_the_example_plugin_installs_and_shows_up_in_the_report(world):
-    env = {"PYTHONPATH": install(shutil.copytree(ROOT / "plugins" / "example", Path("example").absolute()), "site")}
-    assert "Accuracy on images flipped left to right. [ncmi-example]" in process("plugins", env=env).stdout
-    assert process("run", world.model, data=world.val, probes="mirror", out="out", env=env, **STATED).returncode == 0
+def test_the_example_plugin_installs_and_shows_up_in_the_report_as_the_guide_says(world):
+    shutil.copytree(ROOT / "plugins/example", "plugins/example")
+    shutil.copytree(world.val, "val")
+    shutil.copy(world.model, "model.onnx")
+    pip, listing, audit = (line.split() for line in blocks("docs/plugins.md", "sh")[0].splitlines())
+    env = {"PYTHONPATH": install(pip[-1], "site")}
+    assert "Accuracy on images flipped left to right. [ncmi-example]" in process(*listing[1:], env=env).stdout
+    assert process(*audit[1:], out="out", env=env).returncode == 0
     report = Report("out")
     assert report.model["probes"]["mirror"]["scores"]["mirrored_accuracy"] < 1 - world.truth["error"]
     assert "Mirror images" in report.page and "NCMI and mirrored error" in report.page

@@ -4,6 +4,7 @@ import csv
 import itertools
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -31,9 +32,9 @@ def invoke(*arguments, **flags):
     return CliRunner().invoke(main, words(*arguments, **flags), catch_exceptions=False)
 
 
-def process(*arguments, launcher=(), env=None, **flags):
+def process(*arguments, env=None, **flags):
     """For what needs a process of its own."""
-    line = [sys.executable, *launcher, "-m", "ncmi_audit", *words(*arguments, **flags)]
+    line = [sys.executable, "-m", "ncmi_audit", *words(*arguments, **flags)]
     return subprocess.run(line, capture_output=True, text=True, timeout=280, env=os.environ | (env or {}))
 
 
@@ -90,3 +91,8 @@ def refusal(*arguments, **flags):
     } <= {Path("reports")}
     assert len(result.stderr[result.stderr.index("Error: ") :].strip().splitlines()) == 2, "a cause and a remedy"
     return result.stderr
+
+
+def blocks(page, language):
+    """The fenced code blocks of a page of the manual."""
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.S)

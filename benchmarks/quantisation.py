@@ -1,0 +1,162 @@
+"""int8 and fp16 beside ONNX Runtime's stock quantiser and NNCF. Give model names to run only some.
+
+Photos: each of three ninths calibrates in turn, and the other 480 are scored. CIFAR-100: 256 training images
+calibrate, and the test set is scored.
+"""
+
+import logging
+import sys
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+import onnx
+from common import CIFAR100, WORK, audit, cifar100_part, exported, photo_ninths, shared, speedups, table
+from onnxruntime import InferenceSession, quantization
+
+from ncmi_audit.data.pixels import Pixels
+from ncmi_audit.jobs.job import start
+from ncmi_audit.jobs.workspace import RECORD
+from ncmi_audit.settings import combine
+
+# The limit in points, and whether NNCF's accuracy-aware mode is run as a peer.
+MODELS = {
+    "cifar100_resnet20": (0.5, False),
+    "resnet18.tv_in1k": (0.5, False),
+    "mobilenetv3_small_100.lamb_in1k": (1.0, True),
+    "efficientnet_b0.ra_in1k": (1.0, True),
+}
+
+
+def calibration_inputs(model, data, flags):
+    """As the product feeds them, so that the peers get the same."""
+    settings = combine(
+        {}, {"data": data, "probes": "none", "limit": 256, "out": WORK / "unused", **flags}, [str(model)]
+    )
+    with start("run", "", settings, "", 1) as job:
+        job.images.fix()
+        subject, split = job.load(settings.entries()[0]), job.images.audited
+        return subject.normalise(
+            Pixels(split, subject.recipe.geometry).batch(range(len(split)))
+        ).numpy(), subject.labels(split)
+
+
+def feeds(model, inputs):
+    name = InferenceSession(model, providers=["CPUExecutionProvider"]).get_inputs()[0].name
+    return [{name: np.ascontiguousarray(image[None])} for image in inputs]
+
+
+def stock(model, target, inputs, labels, limit):
+    class Reader(quantization.CalibrationDataReader):
+        rest = iter(feeds(model, inputs))
+
+        def get_next(self):
+            return next(self.rest, None)
+
+    quantization.quantize_static(model, target, Reader())
+
+
+def nncf_accuracy_aware(model, target, inputs, labels, limit):
+    import nncf
+
+    def validate(graph, items):
+        session = InferenceSession(graph.SerializeToString(), providers=["CPUExecutionProvider"])
+        hits = [float(session.run(None, feed)[0].argmax() == label) for feed, label in items]
+        return float(np.mean(hits)), None
+
+    images = nncf.Dataset(list(zip(feeds(model, inputs), labels, strict=True)), lambda item: item[0])
+    settings = {"max_drop": limit / 100, "preset": nncf.QuantizationPreset.MIXED, "subset_size": len(labels)}
+    onnx.save(nncf.quantize_with_accuracy_control(onnx.load(model), images, images, validate, **settings), target)
+
+
+def half_integer(model, target, train, data, flags, limit):
+    """The search's own candidate with half of the MACs in integers, whether or not it was chosen."""
+    from ncmi_audit.jobs.compress import compress
+    from ncmi_plugins.compressors.bench import Bench
+
+    def choose(bench):
+        chosen, enough = real(bench), [c for c in bench.candidates if c.integer_share >= 0.5]
+        onnx.save(min(enough, key=lambda candidate: candidate.damage.kl).graph, target)
+        return chosen
+
+    real, Bench.choose = Bench.choose, choose
+    options = {"data": data, "train": train, "max_drop": limit, "recover": "never", "probes": "none", **flags}
+    try:
+        compress(combine({}, options | {"out": target.parent / "int8", "limit": 20, "output": None}, [str(model)]), "")
+    finally:
+        Bench.choose = real
+
+
+def one_round(name, ninth):
+    (limit, hard), folder = MODELS[name], WORK / "quantisation" / f"{name}-{ninth}"
+    if name.startswith("cifar"):
+        model, flags = shared(f"models/{name}.onnx"), CIFAR100
+        train, data = (
+            cifar100_part(f"calibration-{ninth}", 3 * ninth, 3 * ninth + 3),
+            shared("data/cifar100/test-00000-of-00001.parquet"),
+        )
+    else:
+        model, flags, (train, data) = exported(name), {}, photo_ninths(ninth)
+    folder.mkdir(parents=True, exist_ok=True)
+    files = {"int8": folder / "int8" / f"{name}-int8.onnx"}
+    if not (folder / "int8" / RECORD).exists():
+        half_integer(model, folder / "half.onnx", train, data, flags, limit)
+    files |= {"int8, best with half the MACs in integers": folder / "half.onnx"} if hard else {}
+    for label, peer in {
+        "stock quantize_static": stock,
+        **({"NNCF accuracy-aware": nncf_accuracy_aware} if hard else {}),
+    }.items():
+        if not (target := folder / f"{peer.__name__}.onnx").exists():
+            peer(model, target, *calibration_inputs(model, train, flags), limit)
+        files[label] = target
+    if ninth == 0:  # it needs no calibration
+        record = audit(
+            f"{folder}/fp16",
+            "compress",
+            model,
+            train=train,
+            data=data,
+            method="fp16",
+            limit=20,
+            probes="none",
+            max_drop=100,
+            **flags,
+        )
+        files["fp16"] = Path(record["output"])
+    record = audit(f"{folder}/scored", "run", model, *files.values(), data=data, probes="none", **flags)
+    sizes = [record["models"][0]["size_bytes"] / each["size_bytes"] for each in record["models"][1:]]
+    paired = [(each["comparison"]["change"], *each["comparison"]["change_interval"]) for each in record["models"][1:]]
+    return {
+        label: (*change, size, speed)
+        for label, change, size, speed in zip(files, paired, sizes, speedups(model, list(files.values())), strict=True)
+    }
+
+
+def main(names):
+    logging.disable(logging.WARNING)
+    rows = []
+    for name in names:
+        results = defaultdict(list)
+        for ninth in range(3):
+            for label, values in one_round(name, ninth).items():
+                results[label].append(values)
+        for label, values in results.items():
+            change, low, high, smaller, faster = np.mean(values, 0)
+            rows.append(
+                [
+                    name,
+                    label,
+                    f"{100 * change:+.2f} ({100 * low:+.1f} to {100 * high:+.1f})",
+                    f"{smaller:.2f}",
+                    f"{faster:.2f}",
+                ]
+            )
+    table(
+        "Quantisation, means over three calibration sets",
+        ["Model", "Method", "Top-1 change (paired 95 %)", "Times smaller", "Times faster"],
+        rows,
+    )
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:] or MODELS)
