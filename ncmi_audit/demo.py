@@ -51,7 +51,6 @@ def run_demo(out: Path | None, device: str) -> Iterator[Outcome]:
             step(
                 train,
                 arch="small-cnn",
-                size=8,
                 epochs=epochs,
                 loss="ce",
                 probes="none",

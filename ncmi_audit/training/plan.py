@@ -54,6 +54,6 @@ def make_plan(settings: Training, start: Start, module: nn.Module, samples: int)
         steps = min(_STEPS[start], 30 * steps_per_epoch)
     normalised = any(isinstance(layer, nn.modules.batchnorm._BatchNorm) for layer in module.modules())
     # With batch norm frozen or folded away, nothing absorbs a large step.
-    rates = {"scratch": 0.1 if normalised else 0.01, "trained": 2e-4, "damaged": 0.02 if normalised else 0.01}
+    rates = {"scratch": 0.1 if normalised else 0.01, "trained": 2e-4, "damaged": 0.01}
     weight_decay = settings.weight_decay if settings.weight_decay is not None else 5e-4 * (start == "scratch")
     return Plan(start, steps, steps_per_epoch, batch_size, settings.lr or rates[start], weight_decay)
