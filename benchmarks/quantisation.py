@@ -5,6 +5,8 @@ calibrate, and the test set is scored.
 """
 
 import logging
+import os
+import shutil
 import sys
 from collections import defaultdict
 from pathlib import Path
@@ -57,6 +59,7 @@ def stock(model, target, inputs, labels, limit):
 
 
 def nncf_accuracy_aware(model, target, inputs, labels, limit):
+    os.environ["NNCF_CI"] = "1"  # turns its telemetry off
     import nncf
 
     def validate(graph, items):
@@ -98,13 +101,15 @@ def one_round(name, ninth):
     else:
         model, flags, (train, data) = exported(name), {}, photo_ninths(ninth)
     folder.mkdir(parents=True, exist_ok=True)
+    if not flags:  # the peers' files say nothing of preprocessing
+        shutil.copy(model.parent / "config.json", folder)
     files = {"int8": folder / "int8" / f"{name}-int8.onnx"}
     if not (folder / "int8" / RECORD).exists():
         half_integer(model, folder / "half.onnx", train, data, flags, limit)
     files |= {"int8, best with half the MACs in integers": folder / "half.onnx"} if hard else {}
     for label, peer in {
         "stock quantize_static": stock,
-        **({"NNCF accuracy-aware": nncf_accuracy_aware} if hard else {}),
+        **({"NNCF accuracy-aware, first ninth only": nncf_accuracy_aware} if hard and ninth == 0 else {}),
     }.items():
         if not (target := folder / f"{peer.__name__}.onnx").exists():
             peer(model, target, *calibration_inputs(model, train, flags), limit)

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 
 import torch
 
@@ -25,6 +26,7 @@ def describe_device(device: torch.device) -> str:
     return f"cuda ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else "cpu"
 
 
+@cache
 def cores() -> int:
     """The cores that this process may use: torch's count honours affinity, OMP_NUM_THREADS and torchrun."""
     return torch.get_num_threads()
@@ -39,6 +41,18 @@ def exact_arithmetic() -> Iterator[None]:
         yield
     finally:
         torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32 = before
+
+
+@contextmanager
+def cores_left_to(provider: str | None) -> Iterator[None]:
+    """Torch's threads spin after each small operation, on the very cores that another CPU runtime needs."""
+    cores()
+    before = torch.get_num_threads()
+    torch.set_num_threads(1 if provider == "CPUExecutionProvider" else before)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def out_of_memory(error: BaseException) -> bool:

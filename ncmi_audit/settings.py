@@ -274,5 +274,6 @@ def flag(name: str) -> str:
 
 
 def command_line(name: str, sources: Sequence[str], flags: dict[str, Any]) -> str:
-    pairs = ([flag(key)] if value is True else [flag(key), str(value)] for key, value in flags.items())
+    texts = {key: ",".join(map(str, value)) if isinstance(value, list) else str(value) for key, value in flags.items()}
+    pairs = ([flag(key)] if flags[key] is True else [flag(key), text] for key, text in texts.items())
     return shlex.join(["ncmi-audit", name, *sources, *(word for pair in pairs for word in pair)])

@@ -4,20 +4,23 @@ from collections.abc import Iterator
 
 from ncmi_audit.errors import AuditError
 from ncmi_audit.measures.statistics import wilson_interval
-from ncmi_audit.record import Gate, Interval, ModelRecord
+from ncmi_audit.record import Finding, Gate, Interval, ModelRecord
 from ncmi_audit.settings import Settings
 
 _SLACK = 1e-9  # a drop of exactly the limit passes, whatever the rounding
 
 
-def check_possible(settings: Settings, models: int, probes: list[str]) -> None:
+def check_possible(settings: Settings, models: int, probes: list[str]) -> list[Finding]:
     """A gate that could not be judged must not pass in silence, nor be found only after the work."""
-    if settings.max_drop is not None and models < 2:
-        raise AuditError(
-            "--max-drop holds a model against a baseline, but there is one model.", "Give the baseline first."
-        )
     if settings.min_robust_accuracy is not None and "adversarial" not in probes:
         raise AuditError("--min-robust-accuracy needs the adversarial probe.", "Add it to --probes.")
+    if settings.max_drop is None or models > 1:
+        return []
+    cause = "holds a model against a baseline, but there is one model."
+    if settings.origin("max_drop") == "flags":
+        raise AuditError(f"--max-drop {cause}", "Give the baseline first.")
+    # A config serves every command, and has it for `compress`.
+    return [Finding(level="warning", title="The config's max_drop was not applied", detail=f"It {cause}")]
 
 
 def _gate(model: str, name: str, limit: float, value: float | None, what: str, unit: str, interval: Interval) -> Gate:

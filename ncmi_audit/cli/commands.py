@@ -4,6 +4,7 @@ import gc
 import signal
 import sys
 import threading
+from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NoReturn
@@ -11,19 +12,22 @@ from typing import Any, NoReturn
 import click
 
 from ncmi_audit import registry
-from ncmi_audit.cli.options import config_for, given, job_command
+from ncmi_audit.cli.options import given, job_command
 from ncmi_audit.cli.summary import summarise
 from ncmi_audit.errors import AuditError
 from ncmi_audit.progress import printable, say
 from ncmi_audit.settings import (
+    CONFIG_NAME,
     Compression,
     DataOptions,
     Gates,
     ModelOptions,
     RunOptions,
+    Settings,
     Training,
     combine,
     command_line,
+    read_config,
 )
 
 REFUSED, GATE_FAILED, INTERRUPTED = 2, 3, 130
@@ -70,26 +74,30 @@ def main() -> None:
     """
 
 
-def _job(name: str, sources: tuple[str, ...], values: dict[str, Any]) -> None:
+def _settings(name: str, sources: Sequence[str], values: dict[str, Any]) -> tuple[Settings, str]:
+    """The job's settings, and a command that repeats it."""
     flags = given(values)
-    command = command_line(name, sources, flags)
-    config, path = config_for(flags)
+    asked = flags.pop("config", None)
+    path = Path(asked or CONFIG_NAME)
+    config = read_config(path) if asked or path.exists() else {}
     if name in ("finetune", "compress"):
-        known = {
-            "model": None if sources else config.get("models"),
-            "data": None if "data" in flags else config.get("data"),
-        }
-        if taken := [word for word, value in known.items() if value]:
+        no_model, no_data = not sources, "data" not in flags
+        if taken := ["model"] * (no_model and bool(config.get("models"))) + ["data"] * (no_data and "data" in config):
             say(f"Using the {' and the '.join(taken)} from {path}.")
-        lacking = not (sources or known["model"]), not ("data" in flags or known["data"])
-        if any(lacking):
+        no_model, no_data = no_model and "model" not in taken, no_data and "data" not in taken
+        if no_model or no_data:
             from ncmi_audit.jobs.stored import from_latest_run
 
-            latest = from_latest_run(*lacking)
-            config = latest | {key: value for key, value in config.items() if value or key not in latest}
-            sources = sources or (config["models"][0]["source"],)
-            command = command_line(name, sources, given(values) | {"data": flags.get("data", config.get("data"))})
-    settings = combine(config, flags, sources)
+            latest, its_flags = from_latest_run(no_model, no_data)
+            sources, flags = (
+                sources or latest,
+                {key: value for key, value in its_flags.items() if key not in config} | flags,
+            )
+    return combine(config, flags, sources), command_line(name, sources, flags | ({"config": path} if config else {}))
+
+
+def _job(name: str, sources: Sequence[str], values: dict[str, Any]) -> None:
+    settings, command = _settings(name, sources, values)
     gc.disable()  # importing torch makes a million objects and no garbage
     try:
         work = getattr(import_module(f"ncmi_audit.jobs.{_MODULES[name]}"), name)

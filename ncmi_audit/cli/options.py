@@ -1,13 +1,12 @@
 """Flags, made from the fields of the settings so that the two cannot drift apart."""
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
 import click
 from pydantic.fields import FieldInfo
 
-from ncmi_audit.settings import CONFIG_NAME, Options, flag, read_config
+from ncmi_audit.settings import CONFIG_NAME, Options, flag
 
 _HEADINGS = {"ModelOptions": "Model", "DataOptions": "Data", "RunOptions": "Audit"}
 
@@ -61,10 +60,3 @@ def given(values: dict[str, Any]) -> dict[str, Any]:
     """The flags that were passed. A repeated list flag adds up."""
     joined = {name: ",".join(value) or None if isinstance(value, tuple) else value for name, value in values.items()}
     return {name: value for name, value in joined.items() if value is not None and value is not False}
-
-
-def config_for(flags: dict[str, Any]) -> tuple[dict[str, Any], Path]:
-    """Takes --config out of the flags."""
-    asked = flags.pop("config", None)
-    path = Path(asked or CONFIG_NAME)
-    return read_config(path) if asked or path.exists() else {}, path

@@ -105,7 +105,7 @@ def start(
     if splits is None and settings.data is None:
         raise AuditError("No data was given.", "Pass --data with a folder of labelled images, or set it in the config.")
     probes, findings = chosen_probes(settings)
-    check_possible(settings, models, list(probes))
+    findings += check_possible(settings, models, list(probes))
     device = choose_device(settings.device)
     with ExitStack() as stack:
         ranks = stack.enter_context(launched(device))

@@ -40,28 +40,22 @@ def redraw(folder: Path) -> Path:
     return folder / PAGE
 
 
-def from_latest_run(model: bool, data: bool) -> dict[str, Any]:
-    """The settings with which the latest `run` read its first model, its data, or both."""
+def from_latest_run(model: bool, data: bool) -> tuple[list[str], dict[str, Any]]:
+    """The arguments and flags with which the latest `run` read its first model, its data, or both."""
     for path in sorted(REPORTS.glob(f"*/{RECORD}"), key=lambda path: -path.stat().st_mtime_ns):
         with suppress(AuditError):
             audit = read_audit(path.parent)
-            stored = audit.settings
-            if audit.kind != "run" or not (stored.get("models") and stored.get("data")):
+            if audit.kind != "run" or not (audit.settings.get("models") and audit.settings.get("data")):
                 continue
-            taken, words = {}, []
-            if model:
-                shared = {name: value for name, value in stored.items() if name in ModelOptions.model_fields}
-                taken["models"] = [shared | stored["models"][0]]
-                words.append(f"the model {stored['models'][0]['source']}")
-            if data:
-                taken |= {
-                    name: value
-                    for name, value in stored.items()
-                    if name in DataOptions.model_fields and name != "limit"
-                }
-                words.append(f"the data {stored['data']}")
+            stored = audit.settings | audit.settings["models"][0]
+            wanted = {*(ModelOptions.model_fields if model else ()), *(DataOptions.model_fields if data else ())} - {
+                "limit"
+            }
+            words = [f"the model {stored['source']}"] * model + [f"the data {stored['data']}"] * data
             say(f"Using {' and '.join(words)} from the latest run, {path.parent}.")
-            return taken
+            return [stored["source"]] * model, {
+                name: value for name, value in stored.items() if name in wanted and value
+            }
     missing = " and no ".join(word for word, wanted in (("model", model), ("data", data)) if wanted)
     raise AuditError(
         f"No {missing} was given, in the command or the config, and {REPORTS}/ holds no earlier run.",

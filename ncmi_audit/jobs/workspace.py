@@ -74,12 +74,15 @@ class Workspace:
         self.folder, self._named_by_user, self._claimed = folder, named_by_user, False
         self.targets = [folder / name for name in (RECORD, PAGE, SAMPLES)]
         for target in self.targets:
-            check_writable(target)
-        if (present := [path for path in self.targets if path.exists()]) and not self._holds_an_audit():
-            raise AuditError(f"{present[0]} exists, and is not from an earlier audit.", "Choose another --out.")
+            self.check_free(target)
         self.staging = _scratch_name(_nearest_existing(folder if named_by_user else folder.parent))
         self.scratch = self.staging / ".scratch"  # for what is not published
         self.scratch.mkdir(parents=True)
+
+    def check_free(self, path: Path) -> None:
+        check_writable(path)
+        if self._named_by_user and path.exists() and not self._holds_an_audit():
+            raise AuditError(f"{path} exists, and is not from an earlier audit.", "Choose another --out.")
 
     def _holds_an_audit(self) -> bool:
         with suppress(OSError), (self.folder / RECORD).open("rb") as file:

@@ -17,10 +17,13 @@ def staged_path(job: Job, stem: str, suffixes: tuple[str, ...], control: bool = 
             f"This model cannot be written as {output.name}.", f"End --output with one of: {listing(suffixes)}."
         )
     name = output.name if output else stem.replace("/", "-").replace(":", "-").replace("\\", "-") + suffixes[0]
-    name = f"{Path(name).stem}-control{Path(name).suffix}" if control else name
+    # A model that fails its gate stays in the report's folder, and must not land on --output there.
+    if control or (output and output.resolve() == (job.workspace.folder / name).resolve()):
+        name = f"{Path(name).stem}-{'control' if control else 'candidate'}{Path(name).suffix}"
     if output and job.ranks.leads:
         check_writable(output)
     protect(job.inputs, [job.workspace.folder / name, *filter(None, [output])])
+    job.workspace.check_free(job.workspace.folder / name)
     return job.workspace.staging / name
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ncmi_audit.data.pixels import Pixels
+from ncmi_audit.devices import cores_left_to
 from ncmi_audit.distributed import Ranks
 from ncmi_audit.errors import AuditError, listing
 from ncmi_audit.measures.accumulator import NCMIAccumulator
@@ -69,17 +70,18 @@ def score(subject: Subject, pixels: Pixels, scratch: Path, ranks: Ranks) -> Scor
     sums.allocate(subject.outputs, subject.device)
     shard = ranks.shard(len(labels))
     batches = track(subject.stream(pixels, shard), f"Scoring {subject.name}", -(-len(shard) // subject.batch_size))
-    for logits in _blocks(batches):
-        start = shard.start + store.rows
-        sums.update(logits, torch.from_numpy(labels[start : start + len(logits)]))
-        logits = logits.cpu()
-        if broken := (~logits.amax(1).isfinite()).nonzero()[:, 0].tolist():
-            raise AuditError(
-                f"{subject.entry.source} gives NaN or infinite outputs for "
-                f"{listing(pixels.split.ids[start + row] for row in broken)}.",
-                "Check its weights, and for a half-precision model whether it overflows.",
-            )
-        store.append(logits)
+    with cores_left_to(subject.model.facts.execution_provider):
+        for logits in _blocks(batches):
+            start = shard.start + store.rows
+            sums.update(logits, torch.from_numpy(labels[start : start + len(logits)]))
+            logits = logits.cpu()
+            if broken := (~logits.amax(1).isfinite()).nonzero()[:, 0].tolist():
+                raise AuditError(
+                    f"{subject.entry.source} gives NaN or infinite outputs for "
+                    f"{listing(pixels.split.ids[start + row] for row in broken)}.",
+                    "Check its weights, and for a half-precision model whether it overflows.",
+                )
+            store.append(logits)
     if ranks.count > 1:
         sums.sync()
         _collect(store, len(labels), ranks)

@@ -189,6 +189,8 @@ def settle(
     trials = Trials(split, maps, settings.seed)
     heir = next((subject for subject in subjects if subject.recipe == inherited), None)
     known = "mean" in stated or not blank.takes_images or bool(model.facts.input_range)
+    if heir and baseline and trials.copies(heir, baseline):
+        subjects = [heir]
     chosen = Entrant(subjects[0], 0) if ours else choose(trials, subjects, heir, known, split.ordered or bool(baseline))
     subject = chosen.subject
     subject.class_map, subject.findings = maps[chosen.mapping], list(model.facts.findings)

@@ -96,6 +96,13 @@ class Trials:
                 return float(lead.mean())
         return None
 
+    def copies(self, subject: Subject, original: Subject) -> bool:
+        """Whether it has nearly the original's loss on each image, as a compressed copy does and no other model."""
+        if subject.outputs != original.outputs:
+            return False
+        own, theirs = (self.losses(Entrant(each, 0), FIRST) for each in (subject, original))
+        return bool(np.abs(own - theirs).mean() <= 0.2 * theirs.mean())
+
     def near_chance(self, entrant: Entrant) -> bool:
         return all(near_chance(*self.outcomes(entrant, size), entrant.subject.outputs) for size in self.sizes())
 

@@ -89,6 +89,11 @@ def test_models_are_correlated_on_one_subset_with_the_collapsed_marked_and_not_c
     )
 
 
+def test_a_config_may_hold_a_max_drop_for_other_commands(world):
+    Path("ncmi-audit.toml").write_text("max_drop = 1")
+    assert "max_drop was not applied" in run(world.model, data=world.val, **STATED).output
+
+
 def test_no_variance_gives_a_sentence_and_no_coefficient():
     found = relate("classes", "error", [0.0] * 8, range(8), range(8))
     assert found.ncmi is None and "does not vary" in found.reading

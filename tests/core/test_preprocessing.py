@@ -3,6 +3,7 @@
 import io
 import json
 import shlex
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -45,6 +46,13 @@ def test_an_unstated_recipe_is_found_and_its_flags_pin_it(world, name):
     pinned = run("model.onnx", *shlex.split(recipe["flags"]), data=world.val)
     pinned.matches(world.truth, 1e-3)
     assert set(pinned.model["preprocessing"]["origins"].values()) == {"flags"}
+
+
+def test_a_later_model_is_fed_as_the_first_unless_that_is_plainly_wrong(world):
+    report = run(world.model, shutil.copy(world.model, "copy.onnx"), expecting("0-255"), data=world.val)
+    first, copy, other = (model["preprocessing"] for model in report.models)
+    assert copy["settings"] == first["settings"] and not copy["trials"]
+    assert "0-255" in other["description"] and "differs from the first model's" in report.findings
 
 
 def test_a_centre_crop_is_found(world):

@@ -119,12 +119,13 @@ def test_with_no_training_data_the_search_and_the_sign_off_share_no_image(world,
     assert "set aside" in report.findings
 
 
-def test_a_result_that_fails_the_gate_stays_in_the_reports_folder(world):
+@pytest.mark.parametrize(("out", "kept"), [("out", "out/small.onnx"), (".", "small-candidate.onnx")])
+def test_a_result_that_fails_the_gate_stays_in_the_reports_folder(world, out, kept):
     Path("small.onnx").write_text("yesterday's")
-    report = compress(world.model, data=world.val, method="prune", macs=0.1, max_drop=0, output="small.onnx", status=3)
-    assert (
-        Path("small.onnx").read_text() == "yesterday's" and Path(report.json["output"]) == report.folder / "small.onnx"
+    report = compress(
+        world.model, data=world.val, method="prune", macs=0.1, max_drop=0, output="small.onnx", out=out, status=3
     )
+    assert Path("small.onnx").read_text() == "yesterday's" and report.json["output"] == kept
     assert onnx.load(report.json["output"]) and "Do not ship" in report.output and "not retrained" in report.findings
 
 
