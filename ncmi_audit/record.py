@@ -55,6 +55,7 @@ class Chart(Part):
     x_format: Format = "number"
     y_format: Format = "number"
     log_x: bool = False
+    log_y: bool = False
     series: list[Series]
 
 
@@ -238,6 +239,7 @@ class Gate(Part):
     limit: float
     value: Number
     passed: bool
+    sure: bool = True  # false where the interval straddles the limit
     text: str
 
 

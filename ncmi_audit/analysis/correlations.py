@@ -8,32 +8,36 @@ import numpy as np
 from ncmi_audit.analysis.probing import Probed
 from ncmi_audit.data.sampling import members_by_value
 from ncmi_audit.measures.statistics import FEWEST_POINTS, correlate
-from ncmi_audit.record import Chart, Coefficients, Correlation, ModelRecord, Series, SplitScores
+from ncmi_audit.record import Chart, Coefficients, Correlation, Interval, ModelRecord, Series, SplitScores
 from ncmi_audit.scoring.scorer import Scored
 
 Across = Literal["classes", "conditions", "samples", "models"]
 Values = Sequence[float | None] | np.ndarray
 
 
+def _clear(interval: Interval) -> bool:
+    return interval is not None and interval[0] * interval[1] > 0
+
+
 def _reading(across: str, outcome: str, n: int, own: Coefficients | None, rival: Coefficients | None) -> str:
-    if own is None or own.spearman is None or own.spearman_interval is None:
+    """In words, from the ranks where they settle it, and else from Pearson's coefficient."""
+    if own is None:
         if n < FEWEST_POINTS:
             return f"Too few {across} for a coefficient: there are {n}, and it takes {FEWEST_POINTS}."
         return f"There is no coefficient, because one of the two does not vary across these {n:,} {across}."
-    low, high = own.spearman_interval
-    if low <= 0 <= high:
+    kind = next((kind for kind in ("spearman", "pearson") if _clear(getattr(own, f"{kind}_interval"))), None)
+    if kind is None:
         text = f"These {n:,} {across} show no clear link between {own.predictor} and {outcome}."
-        linked = rival and rival.spearman_interval and rival.spearman_interval[0] * rival.spearman_interval[1] > 0
-        return f"{text} They do for plain {rival.predictor}." if rival and linked else text
-    strength = "strongly" if abs(own.spearman) >= 0.7 else "moderately" if abs(own.spearman) >= 0.4 else "weakly"
-    text = f"Higher {own.predictor} goes {strength} with {'higher' if low > 0 else 'lower'} {outcome}."
-    if rival is None or rival.spearman is None:
+        return f"{text} They do for plain {rival.predictor}." if rival and _clear(rival.spearman_interval) else text
+    value, (weakest, strongest) = getattr(own, kind), sorted(map(abs, getattr(own, f"{kind}_interval")))
+    strength = "strongly" if abs(value) >= 0.7 else "moderately" if abs(value) >= 0.4 else "weakly"
+    text = f"Higher {own.predictor} goes {strength} with {'higher' if value > 0 else 'lower'} {outcome}"
+    text += "." if kind == "spearman" else f", though that rests on few of the {across}."
+    if rival is None:
         return text
-    weakest, strongest = sorted((abs(low), abs(high)))
-    if abs(rival.spearman) < weakest:
+    if (theirs := abs(getattr(rival, kind))) < weakest:
         return f"{text} It predicts that better than {rival.predictor} does."
-    how = "better" if abs(rival.spearman) > strongest else "about as well"
-    return f"{text} Plain {rival.predictor} predicts it {how}."
+    return f"{text} Plain {rival.predictor} predicts it {'better' if theirs > strongest else 'about as well'}."
 
 
 def relate(

@@ -28,12 +28,21 @@ def _gate(model: str, name: str, limit: float, value: float | None, what: str, u
     bound = f"the {'minimum' if least else 'limit'} is {limit:g}{unit}"
     if value is None:
         return Gate(model=model, name=name, limit=limit, value=None, passed=False, text=f"{what} is unknown; {bound}.")
-    text = f"{what} is {value:.4g}{unit}"
-    text += f" (95 % interval {interval[0]:.3g} to {interval[1]:.3g}); {bound}." if interval else f"; {bound}."
-    if interval and interval[0] < limit < interval[1]:
-        text += " The interval straddles it: too few to tell."
+    sure = not (interval and interval[0] < limit < interval[1])
+    digits = 2 if unit in (" points", " %") else 4
+    figures = [f"{round(figure, digits) + 0:g}".replace("-", "−") for figure in (value, *(interval or ()))]
+    text = f"{what} is {figures[0]}{unit}" + (f" (95 % interval {figures[1]} to {figures[2]})" if interval else "")
+    text = f"{text}; {bound}." + ("" if sure else " The interval straddles it: too few to tell.")
     passed = value >= limit - _SLACK if least else value <= limit + _SLACK
-    return Gate(model=model, name=name, limit=limit, value=value, passed=passed, text=text)
+    return Gate(
+        model=model,
+        name=name,
+        limit=limit,
+        value=value,
+        passed=passed,
+        sure=sure,
+        text=text.replace(" 1 points", " 1 point"),
+    )
 
 
 def _percent(share: float | None, samples: int) -> tuple[float | None, Interval]:

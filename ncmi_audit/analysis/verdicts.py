@@ -93,6 +93,9 @@ def _compressed(audit: Audit) -> Verdict:
         return Verdict(
             tone="bad", headline=f"Do not ship it: it is {gain}, but misses a gate.", detail=[*detail, advice]
         )
+    if not all(gate.sure for gate in audit.gates):
+        detail.append("There are too few images to be sure that the true figure is within the limit.")
+        return Verdict(tone="neutral", headline=f"It meets the limit on these images, and is {gain}.", detail=detail)
     return Verdict(tone="good", headline=f"It keeps its accuracy within the limit, and is {gain}.", detail=detail)
 
 

@@ -14,14 +14,14 @@ from markupsafe import Markup, escape
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_svg import FigureCanvasSVG
 from matplotlib.figure import Figure
-from matplotlib.ticker import FixedLocator, FuncFormatter, MaxNLocator, NullLocator
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
 from ncmi_audit.record import Chart, Epoch, Format, Series, TrainingRecord
 from ncmi_audit.report.formats import show
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#333333", "#999933", "#882255")
-_WIDTH, _HEIGHT, _BOX = 4.6, 3.2, (0.15, 0.15, 0.82, 0.82)
+_WIDTH, _HEIGHT, _BOX = 4.6, 3.2, (0.17, 0.15, 0.8, 0.82)
 _FRAMES, _NAMED = 13, 12
 _STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",
@@ -78,15 +78,16 @@ def _points(series: Series) -> list[tuple[float, float, str, float]]:
 
 def _name_points(axes: Axes, points: list[tuple[float, float, str, float]]) -> None:
     """All of a few, or the highest of many; each in the first free place around its point."""
-    taken: list[tuple[float, float, float]] = []
+    place = (axes.transData + axes.transAxes.inverted()).transform
+    taken = [(x, x, y) for x, y in (place(point[:2]) for point in points)] if len(points) <= _NAMED else []
     for x, y, label, _ in sorted(points, key=lambda point: -point[1])[: len(points) if len(points) <= _NAMED else 3]:
         text = label if len(label) <= 30 else f"{label[:14]}…{label[-15:]}"
-        across, up = (axes.transData + axes.transAxes.inverted()).transform((x, y))
+        across, up = place((x, y))
         width = 0.0175 * len(text)
-        for side, rise in ((s, r) for r in (0, 0.06, -0.06, 0.12) for s in (1, -1)):
+        for side, rise in ((s, r) for r in (0, 0.06, -0.06) for s in (1, -1)):
             left = across + 0.03 if side > 0 else across - 0.03 - width
-            free = all(abs(up + rise - row) > 0.055 or left > end or left + width < start for start, end, row in taken)
-            if label and free and left >= 0 and left + width <= 1.03 and up + rise < 1:
+            free = all(abs(up + rise - row) > 0.05 or left > end or left + width < start for start, end, row in taken)
+            if label and free and left >= 0 and left + width <= 1.03 and 0.025 < up + rise < 1:
                 align = "left" if side > 0 else "right"
                 axes.text(
                     across + 0.03 * side, up + rise, text, transform=axes.transAxes, ha=align, va="center", size=8.5
@@ -120,15 +121,11 @@ def draw(chart: Chart) -> Drawing:
             named += [] if series.line else points
         axes.set(xlabel=chart.x_label, ylabel=chart.y_label)
         axes.margins(0.1 if largest else 0.05)
-        axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
-        axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
-        if chart.log_x:
-            axes.set_xscale("log")
-            values = sorted({x for series in chart.series for x in series.x if x})
-            axes.xaxis.set_major_locator(FixedLocator(values, nbins=8))
-            axes.xaxis.set_minor_locator(NullLocator())
-        axes.xaxis.set_major_formatter(_ticks(chart.x_format))
-        axes.yaxis.set_major_formatter(_ticks(chart.y_format))
+        axes.set(xscale="log" if chart.log_x else "linear", yscale="log" if chart.log_y else "linear")
+        for axis, kind, log in ((axes.xaxis, chart.x_format, chart.log_x), (axes.yaxis, chart.y_format, chart.log_y)):
+            axis.set_major_locator(LogLocator(numticks=6) if log else MaxNLocator(5, steps=[1, 2, 5, 10]))
+            axis.set_minor_locator(NullLocator())
+            axis.set_major_formatter(_ticks(kind))
         axes.grid()
         axes.autoscale_view()
         _name_points(axes, named)

@@ -99,6 +99,12 @@ def test_no_variance_gives_a_sentence_and_no_coefficient():
     assert found.ncmi is None and "does not vary" in found.reading
 
 
+def test_a_few_points_on_a_line_are_not_called_unrelated():
+    x = [0.019, 0.026, 0.035, 0.046, 0.06]
+    assert "goes strongly" in relate("models", "error", [0.03, 0.05, 0.09, 0.16, 0.24], x, x).reading
+    assert "no clear link" in relate("models", "error", [0.1, 0.2, 0.05, 0.2, 0.1], x, x).reading
+
+
 def test_a_small_subset_takes_handfuls_of_fewer_classes():
     labels = np.arange(50_000) % 1000
     assert set(np.bincount(labels[balanced_subset(labels, 200, 0)])) == {0, 10}

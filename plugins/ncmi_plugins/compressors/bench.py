@@ -203,11 +203,11 @@ class Bench:
                 for c in everyone
             ],
         )
-        groups = {name: [c for c in everyone if status(c) == name] for name in ("", "too lossy", "chosen", "passes")}
+        groups = {name: [c for c in self.candidates if status(c) == name] for name in ("passes", "too lossy", "chosen")}
         series = [
             Series(
-                name=name or "as given",
-                x=[c.size for c in own],
+                name=name,
+                x=[max(c.damage.kl, 1e-8) for c in own],
                 y=[c.latency for c in own],
                 labels=[c.name for c in own],
                 line=False,
@@ -215,5 +215,13 @@ class Bench:
             for name, own in groups.items()
             if own
         ]
-        chart = Chart(title="Size and latency", x_label="size", y_label="latency, ms", x_format="size", series=series)
-        return Exhibits(charts=[chart] if len(everyone) > 2 else [], tables=[table])
+        damages = [x for each in series for x in each.x if x]
+        series.append(Series(name="as given", x=[min(damages), max(damages)], y=[start.latency] * 2, guide=True))
+        chart = Chart(
+            title="Damage and latency",
+            x_label="KL from the given model",
+            y_label="latency, ms",
+            log_x=True,
+            series=series,
+        )
+        return Exhibits(charts=[chart] if len(everyone) > 3 else [], tables=[table])

@@ -156,13 +156,17 @@ def _sensitivity_exhibits(search: Search, harm: dict[str, Damage], plan: Plan) -
         ],
     )
     series = Series(
-        x=list(range(1, len(harm) + 1)), y=[damage.kl for damage in harm.values()], labels=list(harm), line=False
+        x=list(range(1, len(harm) + 1)),
+        y=[max(damage.kl, 1e-8) for damage in harm.values()],
+        labels=list(harm),
+        line=False,
     )
     chart = Chart(
         title="Sensitivity by depth",
         x_label="layer",
         y_label="KL with that layer in integers",
         x_format="count",
+        log_y=True,
         series=[series],
     )
     return Exhibits(charts=[chart], tables=[table])
