@@ -11,7 +11,7 @@ def reference():
         "# Command reference\n\nGenerated from `--help` by `make reference`. A group of options is listed "
         "where it first occurs."
     ]
-    top, listed = click.Context(main, info_name="ncmi-audit", terminal_width=110), set()
+    top, listed = click.Context(main, info_name="ncmi-audit", terminal_width=110, **main.context_settings), set()
     parts.append(f"```text\n{main.get_help(top)}\n```")
     for name in ("demo", "run", "finetune", "train", "compress", "report", "plugins"):
         command = main.commands[name]

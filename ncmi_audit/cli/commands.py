@@ -1,6 +1,7 @@
 """The commands, and how each ends: 0 done, 2 input refused, 3 a gate failed."""
 
 import gc
+import io
 import signal
 import sys
 import threading
@@ -41,6 +42,11 @@ def _stop(cause: str, remedy: str, status: int = REFUSED) -> NoReturn:
 
 
 class Main(click.Group):
+    def main(self, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(sys.stdout, io.TextIOWrapper):  # λ and class names must survive a console that lacks them
+            sys.stdout.reconfigure(errors="backslashreplace")
+        return super().main(*args, **kwargs)
+
     def invoke(self, ctx: click.Context) -> Any:
         if threading.current_thread() is threading.main_thread():  # so that being killed also cleans up
             before = signal.signal(signal.SIGTERM, signal.default_int_handler)

@@ -15,7 +15,7 @@ import torch
 from ncmi_audit.jobs import sign_off
 from ncmi_audit.subject.subject import Subject
 from ncmi_plugins.models.torch_model import TorchModel
-from tests.support.commands import invoke, refusal, run
+from tests.support.commands import invoke, process, refusal, run
 from tests.support.oracle import oracle
 from tests.support.world import NAMES, STATED, Wrapped, draw, export, logits_of, write_folder
 
@@ -75,6 +75,11 @@ def test_the_default_folder_is_named_for_the_model_and_never_reused(world):
     first, second = (run(world.model, data=world.val, out=None, **STATED).folder for _ in range(2))
     assert first != second and first.parent == Path("reports") and first.name.startswith("model-")
     assert sorted(path.name for path in first.iterdir()) == ["audit.json", "report.html", "samples.csv"]
+
+
+def test_help_prints_on_a_console_with_no_greek():
+    result = process("finetune", "--help", env={"PYTHONIOENCODING": "cp1252"})
+    assert result.returncode == 0 and "\\u03bb" in result.stdout
 
 
 def test_help_does_not_import_torch():

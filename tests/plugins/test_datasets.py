@@ -110,6 +110,12 @@ def test_a_faulty_label_file_names_its_rows(world, extra, message):
     assert message in refusal("run", world.model, data=flat(world, table(world) + extra))
 
 
+def test_an_empty_label_column_is_not_replaced_by_another(world):
+    assert "no label" in refusal(
+        "run", world.model, data=flat(world, table(world, "{file},,{site}\n", "file,label,site\n"))
+    )
+
+
 def test_a_repeated_row_is_scored_once_and_named(world):
     report = run(world.model, data=flat(world, table(world) + "0001.png,ant"), **STATED)
     report.matches(world.truth)

@@ -188,7 +188,7 @@ def test_a_hugging_face_folder(world):
     run("hf", data=world.val).matches(truth(world.images, world.labels, network), 2e-2)
 
 
-@pytest.mark.parametrize("form", ["npz", "csv", "spreadsheet", "probabilities"])
+@pytest.mark.parametrize("form", ["npz", "csv", "spreadsheet", "probabilities", "data frame"])
 def test_saved_logits_stand_in_for_a_model(world, form):
     logits, paths, name = (
         logits_of(world.images)[::-1],
@@ -203,6 +203,11 @@ def test_saved_logits_stand_in_for_a_model(world, form):
             for path, row in zip(paths, values, strict=True)
         )
         lines = ["\ufeffOn-device run", ";".join(["file", *NAMES[::-1]]), "", *map(";".join, cells)]
+    if form == "data frame":
+        lines = [
+            f",{','.join(NAMES)},note,file",
+            *(f"{i},{line.partition(',')[2]},fine,{paths[i]}" for i, line in enumerate(lines)),
+        ]
     Path("saved.csv").write_bytes("\r\n".join(lines).encode())
     np.savez("saved.npz", files=paths, logits=logits)
     report = run(world.model, name, data=world.val, probes="corruptions", probe_samples=12, max_drop=0, **STATED)

@@ -149,7 +149,7 @@ class Bench:
         return start
 
     def choose(self) -> Candidate:
-        """Among those that pass: size if it is the goal, then speed, then being all integer, then damage."""
+        """Among those that pass: size if it is the goal, then speed, then damage. If none passes, by damage."""
         if not (passing := [candidate for candidate in self.candidates if candidate.passes]):
             return min(self.candidates, key=lambda candidate: candidate.damage.kl)
         if self.context.settings.goal == "size":
@@ -157,7 +157,9 @@ class Bench:
             passing = [candidate for candidate in passing if candidate.size <= _SAME * smallest]
         fastest = min(candidate.latency for candidate in passing)
         quick = [candidate for candidate in passing if candidate.latency <= _SAME * fastest + _CALL_MS]
-        return min(quick, key=lambda candidate: ((candidate.integer_share or 0) < 0.9, candidate.damage.kl))
+        # Integer arithmetic may pay on other hardware, so it wins a tie where it risks next to nothing.
+        integer = [c for c in quick if (c.integer_share or 0) >= 0.9 and c.damage.changed <= self.limit / 2]
+        return min(integer or quick, key=lambda candidate: candidate.damage.kl)
 
     def exhibits(self, start: Candidate, chosen: Candidate, judged: bool = True) -> Exhibits:
         def status(candidate: Candidate) -> str:

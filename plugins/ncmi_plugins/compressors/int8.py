@@ -179,7 +179,11 @@ class Int8:
         search = Search(context)
         bench, harm = search.bench, search.sensitivities("integer")
         whole, fallback = search.consider("all integer", search.all_integer), search.storage_plan()
-        if not whole.passes:
+        if whole.passes and len(search.layers) > 1:
+            # With only three channels to work on, the first layer is often both quicker and truer in float.
+            first = next(iter(search.layers))
+            search.consider("first layer protected", {**search.all_integer, first: fallback[first]})
+        elif not whole.passes:
             search.protect(harm, fallback)
             search.half_integer(harm, fallback)
             search.train()

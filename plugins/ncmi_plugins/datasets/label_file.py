@@ -77,7 +77,7 @@ class LabelTable:
         others = [name for place, name in enumerate(self.names) if place != self.file_column and any(self.column(name))]
         if len(others) > 1 and self.column(others[0]) in row_numbers:  # a data frame's index
             others = others[1:]
-        likely = [name for name in others if name_key(name) in LABEL_NAMES] or others
+        likely = [name for name in self.names if name_key(name) in LABEL_NAMES] or others
         asked = f"column {asked}" if asked and asked.isdigit() and not self.headings else asked
         return self.column(pick("label", asked, likely, self.names, self.path))
 

@@ -17,7 +17,7 @@ from ncmi_plugins.models.stated import refuse_lfs_pointer
 
 _NAME_KEYS = ("files", "filenames", "file_names", "names", "paths", "ids")
 _CLASS_KEYS = ("classes", "class_names")
-_NOT_SCORES = {"label", "target", "class", "prediction", "predicted", "pred", "index", ""}
+_NOT_SCORES = {"label", "target", "class", "prediction", "predicted", "pred", "index", "id", "", "unnamed: 0"}
 _LAYOUT = "Give each row a file name and then one score per class."
 Contents = tuple[list[str], np.ndarray, list[str] | None]
 
@@ -48,6 +48,20 @@ def _number(cell: str) -> float | None:
         return None
 
 
+def _columns(rows: list[list[str]]) -> tuple[int, list[int], bool]:
+    """The column of file names, those of scores, and whether the first row is headings."""
+    first, body = rows[0], rows[1:200]
+    places = range(len(first))
+    texts = [p for p in places if any(row[p] for row in body) and all(_number(row[p]) is None for row in body)]
+    key = max(texts, key=lambda p: (len({row[p] for row in body}), "." in body[0][p]), default=0)
+    numeric = [place for place in places if place != key and place not in texts]
+    after = [place for place in numeric if place > key]
+    counted = bool(after) and [first[place] for place in after] == list(map(str, range(len(after))))
+    headed = counted or any(_number(first[place]) is None for place in numeric)
+    # With no headings to tell by, a number before the file name is a row index.
+    return key, [p for p in numeric if name_key(first[p]) not in _NOT_SCORES] if headed else after or numeric, headed
+
+
 def _from_table(path: Path) -> Contents:
     rows = list(read_rows(path))
     width = max(map(len, rows), default=0)
@@ -57,12 +71,9 @@ def _from_table(path: Path) -> Contents:
         raise AuditError(f"{path} is not a table of scores.", _LAYOUT)
     if ragged := [row[0] for row in rows if len(row) != width]:
         raise AuditError(f"In {path}, some rows have fewer cells than others: {listing(ragged)}.", _LAYOUT)
-    first = rows[0]
-    key = next((place for place, cell in enumerate(rows[-1]) if _number(cell) is None), 0)
-    headed = any(_number(cell) is None for cell in first[key + 1 :]) or first[key + 1 :] == list(
-        map(str, range(width - key - 1))
-    )
-    columns = [place for place in range(key + 1, width) if not (headed and name_key(first[place]) in _NOT_SCORES)]
+    first, (key, columns, headed) = rows[0], _columns(rows)
+    if not columns:
+        raise AuditError(f"{path} has no column of scores.", _LAYOUT)
     rows = [row for row in rows if not (headed and row == first)]
     scores = np.empty((len(rows), len(columns)), np.float32)
     for place, row in enumerate(rows):
