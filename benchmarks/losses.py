@@ -29,7 +29,7 @@ def train(loss, place, seed):
 def row(loss, place):
     models = [train(loss, place, seed)["output"] for seed in range(3)]
     test = shared("data/cifar100/test-00000-of-00001.parquet")
-    record = audit(f"losses/{loss}-{place}-test", "run", *models, data=test, probes="adversarial")
+    record = audit(f"losses/{loss}-{place}-test", "run", *models, data=test, probes="adversarial", probe_samples=500)
     results = [scores(record, model) for model in range(3)]
     return [
         loss,

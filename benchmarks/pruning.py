@@ -13,7 +13,14 @@ RECIPES = {
 
 def main():
     model, rows = shared("models/cifar100_resnet20.onnx"), []
-    flags = {"data": shared("data/cifar100"), "method": "prune", "epochs": EPOCHS, "probes": "none", **CIFAR100}
+    flags = {
+        "data": shared("data/cifar100"),
+        "method": "prune",
+        "epochs": EPOCHS,
+        "precision": "mixed",
+        "probes": "none",
+        **CIFAR100,
+    }
     for place, (name, recipe) in enumerate(RECIPES.items()):
         records = [
             audit(f"pruning/{place}-seed{seed}", "compress", model, seed=seed, **flags, **recipe) for seed in range(3)

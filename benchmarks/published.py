@@ -73,7 +73,7 @@ def main(which="", validation_set=None):
             PUBLISHED,
         )
     elif which == "photos":
-        flags = {"data": shared("data/photos"), "probes": "adversarial,corruptions", "probe_samples": 40}
+        flags = {"data": shared("data/photos"), "probes": "corruptions", "probe_samples": 60}
         show(audit("published/photos", "run", *(f"timm:{name}" for name in PHOTOS), **flags), PHOTOS.values())
     elif which == "cifar10":
         here, config = Path(__file__).parent.absolute(), WORK / "cifar10.toml"

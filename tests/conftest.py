@@ -5,12 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from hypothesis import settings
 
 from tests.support.world import draw, export, trained, truth, write_folder
 
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
-settings.load_profile("seeded")
 if os.environ.get("PYTEST_XDIST_WORKER"):  # the workers already fill the cores
     torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = "1"

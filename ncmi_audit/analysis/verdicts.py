@@ -91,7 +91,7 @@ def _compressed(audit: Audit) -> Verdict:
             "Give training images with --train, compress less (--macs, --method fp16), or allow a larger --max-drop."
         )
         return Verdict(
-            tone="bad", headline=f"Do not ship it: it is {gain}, but misses a gate.", detail=[*detail, advice]
+            tone="bad", headline=f"Do not ship it: it misses a gate. It is {gain}.", detail=[*detail, advice]
         )
     if not all(gate.sure for gate in audit.gates):
         detail.append("There are too few images to be sure that the true figure is within the limit.")

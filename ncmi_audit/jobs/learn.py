@@ -69,11 +69,7 @@ def train_network(job: Job, network: nn.Module, head: nn.Linear | None, course: 
         [(s.entry.source, s.recipe, [file_record(path).sha256 for path in s.model.facts.files]) for s in subjects],
         (len(job.training), job.ranks.count, course.pixels.split.ids, course.pixels.split.labels.tobytes()),
     )
-    checkpoint = (
-        job.workspace.folder.absolute().parent
-        / ".checkpoints"
-        / f"{hashlib.sha256(repr(parts).encode()).hexdigest()[:16]}.pt"
-    )
+    checkpoint = job.workspace.checkpoints / f"{hashlib.sha256(repr(parts).encode()).hexdigest()[:16]}.pt"
     job.checkpoints.append(checkpoint)
     job.training.append(Trainer(network, head, course, checkpoint).run())
 

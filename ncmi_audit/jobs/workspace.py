@@ -76,6 +76,7 @@ class Workspace:
         for target in self.targets:
             self.check_free(target)
         self.staging = _scratch_name(_nearest_existing(folder if named_by_user else folder.parent))
+        self.checkpoints = (folder if named_by_user and folder.exists() else folder.parent) / ".checkpoints"
         self.scratch = self.staging / ".scratch"  # for what is not published
         self.scratch.mkdir(parents=True)
 

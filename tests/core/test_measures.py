@@ -11,6 +11,7 @@ from ncmi_audit.measures.accumulator import measure
 from ncmi_audit.measures.calibration import calibration_error, fit_temperature
 from ncmi_audit.measures.per_sample import examine, ncmi_interval
 from tests.support.oracle import oracle
+from tests.support.properties import seeded
 
 
 @st.composite
@@ -37,6 +38,7 @@ def agree(measures, expected):
             assert found == pytest.approx(value, rel=1e-6, abs=1e-8), name
 
 
+@seeded
 @given(outputs(), st.integers(1, 17), st.integers(1, 4), st.randoms())
 def test_one_pass_equals_the_pairwise_oracle_in_any_batches_order_and_shards(data, batch, shards, random):
     logits, labels = data

@@ -17,6 +17,7 @@ from torchvision import transforms
 from ncmi_audit.data.geometry import Geometry
 from ncmi_audit.data.images import decode
 from tests.support.commands import refusal, run
+from tests.support.properties import seeded
 from tests.support.world import STATED, Wrapped, export, trained, truth, write_folder
 
 
@@ -132,6 +133,7 @@ def test_a_bad_stated_recipe_is_kept_with_a_finding_first(world):
     assert "far worse than a usual one" in report.output and "0-255" in report.findings
 
 
+@seeded
 @given(st.integers(5, 90), st.integers(5, 90), st.sampled_from([7, 14, 21]), st.sampled_from(["bilinear", "bicubic"]))
 def test_resizing_equals_torchvisions(height, width, side, interpolation):
     image = Image.fromarray(np.random.default_rng(0).integers(256, size=(height, width, 3), dtype=np.uint8))

@@ -14,6 +14,7 @@ from ncmi_plugins.compressors.bench import Bench
 from ncmi_plugins.compressors.channels import removable, with_flatten
 from ncmi_plugins.onnx_graph.runtime import Runner
 from tests.support.commands import job, refusal, run
+from tests.support.families import build
 from tests.support.world import STATED, Wrapped, as_inputs, export, trained
 
 
@@ -176,6 +177,32 @@ def test_only_channels_that_can_be_removed_soundly_are(world):
     assert "of its MACs remain" in refusal(
         "compress", "model.onnx", data=world.root, method="prune", macs=0.1, **STATED
     )
+
+
+@pytest.mark.parametrize(
+    ("family", "method"),
+    [
+        ("efficientnet", "prune,int8"),
+        ("densenet", "prune"),
+        ("shufflenet", "int8"),
+        ("convnext", "int8"),
+        ("vit", "int8"),
+        ("swin", "fp16"),
+    ],
+)
+def test_other_families_come_through(world, family, method):
+    np.savez("val.npz", images=world.images[:125:3], labels=world.labels[:125:3])
+    model = export(build(family), "model.onnx", torch.zeros(1, 3, 64, 64), free=False)
+    report = compress(model, data="val.npz", method=method, macs=0.7, max_drop=100)
+    assert report.model["macs"] <= report.models[0]["macs"] * (0.7 if "prune" in method else 1)
+    assert report.model["size_bytes"] < report.models[0]["size_bytes"]
+
+
+def test_a_bias_added_as_a_row(world, boldest):
+    model = onnx.load(world.model)
+    next(tensor for tensor in model.graph.initializer if tensor.name == model.graph.node[-1].input[2]).dims.insert(0, 1)
+    onnx.save(model, "model.onnx")
+    compress("model.onnx", data=world.root).matches(world.truth, 0.1)
 
 
 def test_what_cannot_be_compressed_is_refused_with_the_reason(world):

@@ -6,15 +6,14 @@ from functools import cache
 import numpy as np
 import onnx
 import pytest
-import timm
 import torch
 from onnx import helper, numpy_helper
-from torchvision import models
 
 from ncmi_plugins.onnx_graph import surgery
 from ncmi_plugins.onnx_graph.executor import bind, executor_for
 from ncmi_plugins.onnx_graph.operators import OPERATORS
 from ncmi_plugins.onnx_graph.runtime import Runner, open_session
+from tests.support.families import FAMILIES, build
 from tests.support.world import as_inputs, export, trained
 
 # Variants that no classifier uses. A graph that does is refused by the check against ONNX Runtime.
@@ -105,29 +104,10 @@ def test_older_forms_agree_with_onnx_runtime(operator, opset, constants, attribu
     assert bind(node, opset)(x, *map(torch.from_numpy, constants)).numpy() == pytest.approx(expected, abs=1e-5)
 
 
-FAMILIES = {
-    "resnet": lambda: timm.create_model("resnet10t", channels=(8, 16, 16, 32), num_classes=5),
-    "vgg": lambda: timm.models.vgg.VGG([8, "M", 512, "M", "M"], num_classes=5, mlp_ratio=0.05),
-    "mobilenetv3": lambda: models.mobilenet_v3_small(num_classes=5, width_mult=0.25),
-    "efficientnet": lambda: timm.create_model("test_efficientnet", num_classes=5),
-    "shufflenet": lambda: models.ShuffleNetV2([2, 1, 1], [8, 16, 16, 32, 32], num_classes=5),
-    "densenet": lambda: models.DenseNet(4, (2, 2), 8, num_classes=5),
-    "convnext": lambda: timm.create_model(
-        "convnext_atto", depths=(1, 1, 1, 1), dims=(8, 16, 16, 32), num_classes=5, ls_init_value=0.5
-    ),
-    "vit": lambda: timm.create_model("vit_tiny_patch16_224", img_size=64, embed_dim=24, depth=2, num_classes=5),
-    "swin": lambda: models.SwinTransformer([4, 4], 8, [2, 2], [2, 2], [4, 4], num_classes=5),
-}
-
-
 @pytest.mark.parametrize("dynamo", [False, True], ids=["traced", "dynamo"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_families_match_the_runtimes_outputs_and_the_sources_gradients(family, dynamo, device):
-    torch.manual_seed(0)
-    network, inputs = FAMILIES[family](), torch.randn(3, 3, 64, 64, requires_grad=True)
-    with torch.no_grad():  # so that batch norm has statistics, and the outputs depend on the input
-        for _ in range(40 * any(isinstance(layer, torch.nn.BatchNorm2d) for layer in network.modules())):
-            network(torch.randn(4, 3, 64, 64))
+    network, inputs = build(family), torch.randn(3, 3, 64, 64, requires_grad=True)
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(network.eval(), (inputs[:1].detach(),), "model.onnx", dynamo=dynamo)
     runner = Runner(onnx.load("model.onnx"))

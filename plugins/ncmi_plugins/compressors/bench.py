@@ -89,6 +89,8 @@ class Bench:
         first.fit_batch(self.inputs[:4])
         self.runner = self.runner_of(_simplified(first.model))
         self.graph = self.runner.model
+        if not any(t.data_type == t.FLOAT and len(t.dims) > 1 for t in self.graph.graph.initializer):
+            raise Unsupported("it holds no tensors of float32 weights", "Only neural networks can be compressed.")
         self.before = self.logits(self.graph)
         # An earlier method has spent part of the limit already.
         untouched = torch.allclose(self.before.softmax(1), context.reference.softmax(1), atol=0.01)

@@ -6,6 +6,7 @@ import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from ncmi_audit.contracts import Compressed, CompressionContext
+from ncmi_audit.errors import AuditError
 from ncmi_audit.record import CompressionRecord
 from ncmi_plugins.compressors.bench import Bench
 from ncmi_plugins.compressors.calibration import extremes
@@ -54,7 +55,12 @@ class Fp16:
 
     def compress(self, context: CompressionContext) -> Compressed:
         bench = Bench(context)
-        half = None if _overflows(bench) else bench.consider("half precision", _computed_in_half(bench.graph))
+        half, hindrance = None, " Some values would overflow half precision."
+        if not _overflows(bench):
+            try:
+                half, hindrance = bench.consider("half precision", _computed_in_half(bench.graph)), ""
+            except AuditError:
+                hindrance = " ONNX Runtime cannot load this graph in half precision."
         bench.consider("16-bit weights only", _stored_in_half(bench.graph))
         start = bench.time()
         # A CPU gains nothing from half-precision arithmetic, but it is what a GPU wants fp16 for.
@@ -63,7 +69,7 @@ class Fp16:
             summary = "Weights and arithmetic are in half precision. For a CPU, --goal latency picks the faster form."
         else:
             summary = "Weights are stored in half precision, and arithmetic stays in float32."
-            summary += "" if half else " Some values would overflow half precision."
+            summary += hindrance
         record = CompressionRecord(
             method="fp16", summary=summary, scores={"kl": chosen.damage.kl}, **dict(bench.exhibits(start, chosen))
         )

@@ -12,6 +12,7 @@ from onnxruntime.quantization import CalibrationMethod, QDQQuantizer, QuantType
 from onnxruntime.quantization.calibrate import TensorsData
 from torch import Tensor
 
+from ncmi_audit.errors import Unsupported, brief
 from ncmi_plugins.compressors.bench import optimised
 from ncmi_plugins.compressors.calibration import Statistics
 from ncmi_plugins.onnx_graph import surgery
@@ -49,7 +50,9 @@ def find_layers(runner: Runner, example: Tensor) -> dict[str, Layer]:
             else len(weights[node.input[1]].dims) - 1,
         )
         for node in graph.node
-        if node.op_type in ("Conv", "Gemm", "MatMul") and node.input[1] in weights
+        if node.op_type in ("Conv", "Gemm", "MatMul")
+        and node.input[1] in weights
+        and not surgery.attributes(node).get("transA")
     }
 
 
@@ -93,14 +96,12 @@ def _round_weights(model: ModelProto, layers: dict[str, Layer], plan: Plan, mean
             continue
         layer, weights = layers[node.name], numpy_helper.to_array(tensors[node.input[1]])
         whole, scale = on_grid(weights, layer.axis, LEVELS[mode])
-        plain = not {"alpha", "beta", "transA"} & {
-            k for k, v in surgery.attributes(node).items() if v != (k != "transA")
-        }
-        if plain and node.input[0] in means and node.input[2:] and node.input[2] in tensors:
-            bias = numpy_helper.to_array(tensors[node.input[2]])
-            changes.append(
-                (node, 2, (bias - _drift(layer, whole * scale - weights, means[node.input[0]])).astype(np.float32))
-            )
+        if node.input[2:] and node.input[2] in tensors:
+            bias, settings = numpy_helper.to_array(tensors[node.input[2]]), surgery.attributes(node)
+            bias = np.broadcast_to(bias.ravel(), scale.size)  # a Gemm's may be 1×N or a scalar
+            if node.input[0] in means and settings.get("alpha", 1) == settings.get("beta", 1) == 1:
+                bias = bias - _drift(layer, whole * scale - weights, means[node.input[0]])
+            changes.append((node, 2, bias.astype(np.float32)))
         if mode == "integer":
             changes.append((node, 1, weights))  # its own copy, should another layer share them
             continue
@@ -158,6 +159,8 @@ def build(model: ModelProto, layers: dict[str, Layer], plan: Plan, statistics: S
     logging.disable(logging.WARNING)  # it talks through the root logger
     try:
         quantizer.quantize_model()
+    except (ValueError, RuntimeError, AssertionError) as error:
+        raise Unsupported(f"ONNX Runtime's quantiser fails on it: {brief(error)}") from error
     finally:
         logging.disable(before)
     quantizer.model.topological_sort()
