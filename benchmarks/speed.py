@@ -19,10 +19,9 @@ def main():
     def timed(line):
         return seconds(lambda: subprocess.run(line, check=True, capture_output=True))
 
-    by_workers = {workers: timed([*plain, str(workers)]) for workers in range(3)}
-    best = min(by_workers, key=by_workers.get)
-    pairs = [(timed([*plain, str(best)]), timed(command("run", model, probes="none", **flags))) for _ in range(5)]
-    loop, ours = map(statistics.median, zip(*pairs, strict=True))
+    lines = [*([*plain, str(workers)] for workers in range(3)), command("run", model, probes="none", **flags)]
+    *loops, ours = map(statistics.median, zip(*(list(map(timed, lines)) for _ in range(3)), strict=True))
+    loop, best = min(loops), loops.index(min(loops))
     full = timed(command("run", model, **flags))
     body = [
         [f"plain loop, at its best of {best} workers", f"{loop:.1f}", ""],

@@ -83,7 +83,7 @@ def compare(source, run, folder, count, device):
 
 
 def measure(device):
-    count = 8192 if device == "cuda" else 192
+    count = 8192 if device == "cuda" else 128
     network, folder = models.resnet50().eval(), photos(count)
     with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings(action="ignore"), exact_arithmetic():
         weights, graph = Path(scratch, "resnet50.pt"), Path(scratch, "resnet50.onnx")

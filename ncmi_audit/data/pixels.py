@@ -1,9 +1,10 @@
-"""Batches of decoded images, made by threads while the model is busy."""
+"""Batches of decoded images, made by threads."""
 
 import hashlib
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import islice
 
 import numpy as np
 import torch
@@ -18,6 +19,7 @@ from ncmi_audit.progress import track
 
 Indices = Sequence[int] | np.ndarray
 CACHE_BYTES = 2 * 2**30
+_TURN = 4  # batches decoded at a time
 _SMALL = 64 * 64  # such images decode mostly under the interpreter lock, where more threads only quarrel
 
 
@@ -81,11 +83,16 @@ class Pixels:
         return images.pin_memory() if pinned else images
 
     def stream(self, batches: Iterable[Indices], pinned: bool = False) -> Iterator[Tensor]:
-        """The batches in order, with a bounded number decoded ahead."""
+        """The batches in order. `pinned` says that they are bound for a GPU."""
         if len(self._kept) == len(self.split):
-            yield from (self.batch(indices, pinned) for indices in batches)
-            return
-        workers = 1 if self.geometry.size[0] * self.geometry.size[1] <= _SMALL and not pinned else min(cores(), 32)
+            return (self.batch(indices, pinned) for indices in batches)
+        if pinned or self.geometry.size[0] * self.geometry.size[1] <= _SMALL:
+            return self._ahead(batches, pinned)
+        return self._in_turn(batches)
+
+    def _ahead(self, batches: Iterable[Indices], pinned: bool) -> Iterator[Tensor]:
+        """A bounded number are decoded while the model is busy."""
+        workers = min(cores(), 32) if pinned else 1
         pool, ahead = ThreadPoolExecutor(workers), deque[Future[Tensor]]()
         try:
             for indices in batches:
@@ -96,6 +103,14 @@ class Pixels:
                 yield ahead.popleft().result()
         finally:
             pool.shutdown(cancel_futures=True)
+
+    def _in_turn(self, batches: Iterable[Indices]) -> Iterator[Tensor]:
+        """All cores decode, then all run the model. Its threads keep in step, so taking one's core stalls them all."""
+        with ThreadPoolExecutor(min(cores(), 32)) as pool:
+            rest = iter(batches)
+            while group := list(islice(rest, _TURN)):
+                images = iter(list(pool.map(self.one, (int(index) for indices in group for index in indices))))
+                yield from (torch.from_numpy(np.stack(list(islice(images, len(indices))))) for indices in group)
 
     def digests(self) -> np.ndarray:
         """A hash of each image as the model sees it, so that a renamed or losslessly re-saved copy still matches."""

@@ -171,6 +171,19 @@ def test_logits_are_found_in_what_a_module_returns(world, wrap):
     assert model(as_inputs(world.images)).detach().numpy() == pytest.approx(logits_of(world.images), abs=1e-4)
 
 
+def test_a_module_that_views_its_feature_maps(world):
+    Path("old.py").write_text(
+        "from tests.support.world import tiny\n"
+        "def build():\n"
+        "    network = tiny()\n"
+        "    network[5].forward = lambda x: x.view(len(x), -1)\n"
+        "    return network"
+    )
+    run(world.weights, arch="old.py:build", data=world.val, probes=None, probe_samples=12, **STATED).matches(
+        world.truth
+    )
+
+
 def test_hub_models_bring_their_preprocessing(world, hub):
     report = run("timm:tiny", data=world.val)
     report.matches(world.truth)

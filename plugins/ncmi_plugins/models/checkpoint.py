@@ -98,7 +98,7 @@ class CheckpointLoader:
 
     def wrap(self, module: nn.Module, options: ModelOptions, device: torch.device) -> Model:
         """For the Python API, which has the module already."""
-        return TorchModel(module, options, device)
+        return TorchModel(module, options, device, borrowed=True)
 
     def load(self, source: str, options: ModelOptions, device: torch.device) -> Model:
         if source.startswith("new:"):

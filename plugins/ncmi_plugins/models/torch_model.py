@@ -84,7 +84,13 @@ class StraightThrough(TorchFunctionMode):
 
 class TorchModel(Model):
     def __init__(
-        self, network: nn.Module, options: ModelOptions, device: torch.device, arch: str | None = None, **facts: Any
+        self,
+        network: nn.Module,
+        options: ModelOptions,
+        device: torch.device,
+        arch: str | None = None,
+        borrowed: bool = False,
+        **facts: Any,
     ) -> None:
         """`arch` is a name from which the network can be built again without running anyone's code."""
         self.module, self.arch = Scores(network.to(device), options.output_name), arch
@@ -103,15 +109,22 @@ class TorchModel(Model):
             **facts,
         )
         self._channels_last = True
+        self._filters = [] if borrowed else [m.weight for m in network.modules() if isinstance(m, nn.Conv2d)]
+        self._lay_out(torch.channels_last)
+
+    def _lay_out(self, layout: torch.memory_format) -> None:
+        for weight in self._filters:
+            weight.data = weight.data.clone(memory_format=layout)
 
     def __call__(self, inputs: Tensor) -> Tensor:
-        if self._channels_last and inputs.shape[1] <= 3:
+        if self._channels_last:
             try:
-                return self.module(inputs.contiguous(memory_format=torch.channels_last))
+                return self.module(_to_channels_last(self.module, (inputs,)))
             except RuntimeError as error:  # faster, but a module that calls .view() cannot take it
                 if "view size is not compatible" not in str(error):
                     raise
                 self._channels_last = False
+                self._lay_out(torch.contiguous_format)
         return self.module(inputs.contiguous())
 
     def macs(self, example: Tensor) -> int | None:
@@ -166,7 +179,9 @@ class TorchModel(Model):
 
 
 def _to_channels_last(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
-    return inputs[0].contiguous(memory_format=torch.channels_last) if inputs[0].shape[1] <= 3 else inputs[0]
+    return (
+        inputs[0].contiguous(memory_format=torch.channels_last) if inputs[0].shape[1] <= 3 else inputs[0].contiguous()
+    )
 
 
 def _save(module: Scores, example: Tensor, path: Path, preparation: Preparation, arch: str | None) -> None:
