@@ -44,7 +44,7 @@ PHOTOS = {
 
 
 def torchvision_source(name):
-    """The weights whose error is nearest the published one: the first, or the batch-norm VGGs."""
+    """The first weights of each. The published errors of the VGGs are those of the batch-norm ones."""
     return f"torchvision:{name}{'_bn' * name.startswith('vgg')}.IMAGENET1K_V1"
 
 

@@ -1,3 +1,3 @@
-from ncmi_audit.cli import main
+from ncmi_audit.cli import launch
 
-main()
+launch()

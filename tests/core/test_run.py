@@ -82,6 +82,13 @@ def test_help_prints_on_a_console_with_no_greek():
     assert result.returncode == 0 and "\\u03bb" in result.stdout
 
 
+def test_a_real_process_ends_with_the_status_and_all_of_its_output(world):
+    gated = process("run", world.model, data=world.val, probes="none", max_ncmi=0, **STATED)
+    assert gated.returncode == 3 and gated.stdout.endswith("report.html\n")
+    refused = process("report", "nowhere")
+    assert refused.returncode == 2 and refused.stderr.startswith("Error: ")
+
+
 def test_help_does_not_import_torch():
     code = "import sys; from ncmi_audit.cli import main; main(['finetune', '--help'], standalone_mode=False)"
     code += "; print('torch' in sys.modules)"
