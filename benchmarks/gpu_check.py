@@ -46,8 +46,7 @@ def tests(device, folder):
         "-m",
         "pytest",
         "-q",
-        "-k",
-        device,
+        *(["-m", "cuda"] if device == "cuda" else ["-k", "cpu"]),
         "--continue-on-collection-errors",
         f"--junitxml={folder / 'tests.xml'}",
     ]

@@ -54,10 +54,3 @@ class Ranks:
         if self.count > 1:
             dist.broadcast_object_list(box, device=torch.device("cpu"))
         return box[0]
-
-    def gather(self, part: T) -> list[T]:
-        """Every rank's part, on every rank."""
-        parts: list[Any] = [part] * self.count
-        if self.count > 1:
-            dist.all_gather_object(parts, part)
-        return parts

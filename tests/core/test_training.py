@@ -42,7 +42,7 @@ def test_the_bare_command_follows_a_run_and_writes_the_users_graph_with_new_weig
     run("model.onnx", data="val/", out=None, **STATED)
     report = job("finetune", lam=0.1, beta=0.05, out=None, device="auto" if device == "cuda" else "cpu")
     assert "from the latest run" in report.output
-    assert "model.onnx --mean 0.5 --std 0.5 --data val" in report.json["command"]
+    assert "model.onnx --data val --mean 0.5 --std 0.5" in report.json["command"]
     report.matches(world.truth, model=0)
     after = onnx.load(report.json["output"])
     assert (after.graph.input, after.graph.output, after.graph.node) == (

@@ -58,7 +58,7 @@ def test_breaking_epsilons_are_those_of_a_linear_model(world):
         audit(network, torch.utils.data.TensorDataset(pixels, (margins > 0).long()), probes="adversarial").folder
     )
     levels = np.array([0.25, 0.5, 1, 2, 4, 8, np.inf]) / 255
-    expected = levels[np.searchsorted(levels, margins.abs() / direction.abs().sum())]
+    expected = levels[np.searchsorted(levels, (margins.abs() / direction.abs().sum()).numpy())]
     assert len(set(expected)) > 3
     assert [float(row["breaking_epsilon"]) for row in report.rows] == pytest.approx(expected, rel=1e-4)
 
