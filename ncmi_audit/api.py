@@ -93,6 +93,6 @@ def audit(
     with _borrowed(model), start("run", command, settings, name, 1, {"data": split}) as job:
         job.images.fix()
         wrapped = registry.load("models", "pytorch")().wrap(model, entry, job.device)
-        outcome = sign_off(job, [job.adopt(wrapped, entry)])
+        outcome = sign_off(job, job.adopt([wrapped], [entry]))
     assert outcome, "every process is its own leader here"
     return outcome

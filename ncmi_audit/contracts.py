@@ -41,6 +41,7 @@ class Split:
     columns: dict[str, Sequence[str]] = field(default_factory=dict)  # those that slice_by and group_by name
     normalisation: Preparation | None = None  # the mean and std that `read` undid, if the source had applied them
     findings: list[Finding] = field(default_factory=list)
+    label_rows: Sequence[str] = ()  # where a table gave the labels: for each image, the table and its row
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -52,6 +53,7 @@ class Split:
             labels=self.labels[indices],
             read=lambda i: self.read(int(indices[i])),
             columns={name: [values[i] for i in indices] for name, values in self.columns.items()},
+            label_rows=self.label_rows and [self.label_rows[i] for i in indices],
         )
 
 
@@ -214,6 +216,7 @@ class CompressionContext:
     options: ModelOptions
     settings: Settings
     max_drop: float  # as a fraction
+    max_class_drop: float
     # Trains a module in place against the original; None with no training data. The flag says that it is badly
     # damaged, as by pruning, and needs the larger budget and rate.
     recover: Callable[[nn.Module, nn.Linear | None, bool], None] | None
@@ -224,8 +227,11 @@ class Compressed:
     graph: ModelProto
     record: CompressionRecord
     findings: list[Finding] = field(default_factory=list)
+    advice: dict[str, str] = field(default_factory=dict)  # by gate: what to change if it fails
 
 
 @runtime_checkable
 class Compressor(Protocol):
+    """One whose result cannot be compressed further says so with the attribute `final = True`."""
+
     def compress(self, context: CompressionContext) -> Compressed: ...

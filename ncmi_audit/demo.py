@@ -14,7 +14,7 @@ from ncmi_audit.jobs.compress import compress
 from ncmi_audit.jobs.learn import finetune, train
 from ncmi_audit.jobs.run import run
 from ncmi_audit.jobs.sign_off import Outcome
-from ncmi_audit.jobs.workspace import Workspace, claim, default_folder
+from ncmi_audit.jobs.workspace import claim, default_folder, open_workspace
 from ncmi_audit.progress import say
 from ncmi_audit.settings import Settings, combine, command_line
 
@@ -33,8 +33,8 @@ def write_digits(root: Path) -> None:
 
 def run_demo(out: Path | None, device: str) -> Iterator[Outcome]:
     folder = out or default_folder("demo")
-    Workspace(folder, named_by_user=bool(out)).discard()  # refuses a folder that is not safe to write
-    folder = out or claim(folder)
+    with open_workspace(folder, named_by_user=bool(out)):  # refuses a folder that is not safe to write
+        folder = out or claim(folder)
     write_digits(folder / "digits")
 
     def step(work: Callable[[Settings, str], Outcome | None], *models: Path, **flags: Any) -> Outcome:

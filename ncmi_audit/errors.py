@@ -16,6 +16,10 @@ class Unsupported(AuditError):
     """A model lacks an optional capability, such as gradients. The cause says why."""
 
 
+class Diverged(AuditError):
+    """Training broke down."""
+
+
 def listing(items: Iterable[object], most: int = 8) -> str:
     """Name the first few items and count the rest."""
     names = [str(item) for item in items]

@@ -157,6 +157,7 @@ class ProbeRecord(Exhibits):
     title: str
     summary: str = ""
     samples: int
+    classes: int | None = None  # among those samples
     scores: dict[str, Number] = {}
 
 
@@ -171,6 +172,12 @@ class Comparison(Part):
     changed: int
     hit_hardest: Table | None
     flips: Gallery | None
+    tighter: int = 0  # 1 or −1 where NCMI, with each model at its best temperature, is lower or higher beyond chance
+
+    @property
+    def direction(self) -> int:
+        """1 or −1 where the change in top-1 is beyond chance."""
+        return 0 if self.mcnemar_p >= 0.05 else 1 if self.change > 0 else -1
 
 
 class Trial(Part):
@@ -216,6 +223,7 @@ class ModelRecord(Part):
     parameters: int | None
     macs: int | None
     latency_ms: Number = None
+    costs_of: str | None = None  # what size, MACs and latency were measured on, if not on the model as given
     preprocessing: Preprocessing
     class_map: ClassMap
     splits: dict[str, SplitScores]
@@ -230,17 +238,21 @@ class DataRecord(Part):
     samples: int
     classes: int
     skipped: list[str] = []
+    left_out: int = 0  # images, by --limit or as unreadable
+    classes_left_out: list[str] = []  # that have images, none of which was scored
+    classes_without_images: list[str] = []
     also_in_train: int | None = None
 
 
 class Gate(Part):
     model: str
     name: str
-    limit: float
-    value: Number
+    limit: Number = None
+    value: Number = None
     passed: bool
-    sure: bool = True  # false where the interval straddles the limit
+    sure: bool = True  # false where more images could change the result
     text: str
+    advice: str = ""
 
 
 class Epoch(Part):
@@ -299,6 +311,7 @@ class Audit(Part):
 
     @property
     def passed(self) -> bool:
+        """The one rule: the headline, the exit status and the delivery to --output all follow from it."""
         return all(gate.passed for gate in self.gates)
 
     def attention(self) -> list[tuple[str, Finding]]:

@@ -37,6 +37,12 @@ def _per_channel(values: list[float]) -> list[float]:
     return values
 
 
+def _not_a_fraction(percent: float) -> float:
+    if 0 < percent < 1:
+        raise ValueError(f"this is in per cent, so write {100 * percent:g} for {percent:.0%}")
+    return percent
+
+
 Count = Annotated[int, Field(gt=0)]
 Positive = Annotated[float, Field(gt=0)]
 Weight = Annotated[float, Field(ge=0)]
@@ -115,15 +121,30 @@ class RunOptions(Options):
     batch_size: Count | None = option("Images per batch when scoring. It halves if memory runs out.", "N")
     seed: Annotated[int, Field(ge=0, lt=2**31)] = option("Seeds every random choice.", "N", 0)
     out: Path | None = option("The report's folder. [default: reports/<model>-<time>]", "DIR")
+    force: bool = option("Replace output files that ncmi-audit did not write.", default=False)
 
 
 class Gates(Options):
     max_drop: Percent | None = option("Fail if top-1 is more than this many points below the first model's.", "POINTS")
+    max_class_drop: Percent | None = option(
+        "Fail if a class's recall falls further, beyond chance. [default: twice --max-drop, at least 10]", "POINTS"
+    )
+    min_accuracy: Annotated[Percent, AfterValidator(_not_a_fraction)] | None = option(
+        "Fail if top-1 is lower.", "PERCENT"
+    )
     min_class_recall: Percent | None = option("Fail if any class's recall is lower.", "PERCENT")
-    max_ncmi: Weight | None = option("Fail if NCMI is higher.", "NCMI")
+    max_ncmi: Weight | None = option("Fail if NCMI, as estimated for unlimited images, is higher.", "NCMI")
     min_robust_accuracy: Percent | None = option("Fail if accuracy under attack at ε = 1/255 is lower.", "PERCENT")
     max_size_mb: Positive | None = option("Fail if the model's files are larger.", "MB")
     max_latency_ms: Positive | None = option("Fail if one image takes longer on this machine.", "MS")
+
+    @property
+    def class_drop_limit(self) -> float:
+        return min(100, max(10, 2 * (self.max_drop or 0))) if self.max_class_drop is None else self.max_class_drop
+
+    @property
+    def gated(self) -> bool:
+        return bool(self.given().keys() & Gates.model_fields.keys())
 
 
 class Training(Options):
@@ -249,13 +270,13 @@ def read_config(path: Path) -> dict[str, Any]:
     return parse(Settings, values, str(path)).model_dump(exclude_unset=True)
 
 
+def same_source(first: str, second: str) -> bool:
+    return first == second or Path(first).resolve() == Path(second).resolve()
+
+
 def table_of(config: dict[str, Any], source: str) -> dict[str, Any]:
     """What the config says of one model."""
-    tables = (
-        m
-        for m in config.get("models", [])
-        if m["source"] == source or Path(m["source"]).resolve() == Path(source).resolve()
-    )
+    tables = (table for table in config.get("models", []) if same_source(table["source"], source))
     return next(tables, {}) | {"source": source}
 
 

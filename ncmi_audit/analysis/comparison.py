@@ -2,8 +2,10 @@
 
 import numpy as np
 
+from ncmi_audit.measures.class_drops import ClassDrops, class_drops
+from ncmi_audit.measures.per_sample import paired_ncmi_margin
 from ncmi_audit.measures.statistics import mcnemar, paired_interval
-from ncmi_audit.record import Comparison, Gallery, Table
+from ncmi_audit.record import Comparison, Gallery, SplitScores, Table
 from ncmi_audit.scoring.describe import picture_of
 from ncmi_audit.scoring.scorer import Scored
 
@@ -20,13 +22,15 @@ def _predicted_classes(scored: Scored) -> np.ndarray:
     return class_of[scored.samples.predicted]
 
 
+def drops_by_class(first: Scored, other: Scored) -> ClassDrops:
+    return class_drops(other.labels, first.samples.correct, other.samples.correct)
+
+
 def _hit_hardest(first: Scored, other: Scored) -> Table | None:
-    sizes = np.bincount(other.labels)
-    before, after = (np.bincount(other.labels, s.samples.correct) / sizes.clip(min=1) for s in (first, other))
+    drops, names = drops_by_class(first, other), other.subject.output_names
     rows = [
-        [other.subject.output_names[label], sizes[label], before[label], after[label], after[label] - before[label]]
-        for label in np.argsort(after - before, kind="stable")[:_CLASSES]
-        if after[label] < before[label]
+        [names[drops.labels[i]], drops.samples[i], drops.before[i], drops.after[i], -drops.drops[i]]
+        for i in np.flatnonzero(drops.past(0))[:_CLASSES]
     ]
     if not rows:
         return None
@@ -57,6 +61,14 @@ def _flips(first: Scored, other: Scored, broken: np.ndarray) -> Gallery | None:
         for index in broken[np.argsort(-harm, kind="stable")[:_FLIPS]].tolist()
     ]
     return Gallery(title="Right before, wrong now", pictures=pictures) if pictures else None
+
+
+def tightness(before: SplitScores, after: SplitScores, first: Scored, last: Scored) -> int:
+    """1 if NCMI is lower beyond chance with each model at its own best temperature, where scale plays no part."""
+    if before.ncmi_fitted is None or after.ncmi_fitted is None or before.ncmi is None or after.ncmi is None:
+        return 0
+    margin = max(0.01 * before.ncmi_fitted, paired_ncmi_margin(before, first.samples, after, last.samples))
+    return int(after.ncmi_fitted < before.ncmi_fitted - margin) - int(after.ncmi_fitted > before.ncmi_fitted + margin)
 
 
 def compare(first: Scored, other: Scored) -> Comparison:

@@ -20,22 +20,20 @@ def _clear(interval: Interval) -> bool:
 
 
 def _reading(across: str, outcome: str, n: int, own: Coefficients | None, rival: Coefficients | None) -> str:
-    """In words, from the ranks where they settle it, and else from Pearson's coefficient."""
+    """In words, from the ranks alone: a second test would find twice as many links in noise."""
     if own is None:
         if n < FEWEST_POINTS:
             return f"Too few {across} for a coefficient: there are {n}, and it takes {FEWEST_POINTS}."
         return f"There is no coefficient, because one of the two does not vary across these {n:,} {across}."
-    kind = next((kind for kind in ("spearman", "pearson") if _clear(getattr(own, f"{kind}_interval"))), None)
-    if kind is None:
+    if not (own.spearman and own.spearman_interval and _clear(own.spearman_interval)):
         text = f"These {n:,} {across} show no clear link between {own.predictor} and {outcome}."
         return f"{text} They do for plain {rival.predictor}." if rival and _clear(rival.spearman_interval) else text
-    value, (weakest, strongest) = getattr(own, kind), sorted(map(abs, getattr(own, f"{kind}_interval")))
-    strength = "strongly" if abs(value) >= 0.7 else "moderately" if abs(value) >= 0.4 else "weakly"
-    text = f"Higher {own.predictor} goes {strength} with {'higher' if value > 0 else 'lower'} {outcome}"
-    text += "." if kind == "spearman" else f", though that rests on few of the {across}."
+    weakest, strongest = sorted(map(abs, own.spearman_interval))
+    strength = "strongly" if abs(own.spearman) >= 0.7 else "moderately" if abs(own.spearman) >= 0.4 else "weakly"
+    text = f"Higher {own.predictor} goes {strength} with {'higher' if own.spearman > 0 else 'lower'} {outcome}."
     if rival is None:
         return text
-    if (theirs := abs(getattr(rival, kind))) < weakest:
+    if (theirs := abs(rival.spearman or 0)) < weakest:
         return f"{text} It predicts that better than {rival.predictor} does."
     return f"{text} Plain {rival.predictor} predicts it {'better' if theirs > strongest else 'about as well'}."
 

@@ -1,48 +1,74 @@
-"""The limits that a model must meet. With several models, the first is the yardstick and the others are gated."""
+"""The limits that a result must meet. They alone decide the headline, the exit status and what reaches --output."""
 
-from collections.abc import Iterator
+import re
+from dataclasses import dataclass, field
 
-from ncmi_audit.errors import AuditError
+import numpy as np
+
+from ncmi_audit.errors import AuditError, listing
+from ncmi_audit.measures.class_drops import ClassDrops
 from ncmi_audit.measures.statistics import wilson_interval
-from ncmi_audit.record import Finding, Gate, Interval, ModelRecord
-from ncmi_audit.settings import Settings
+from ncmi_audit.record import Comparison, DataRecord, Finding, Gate, Interval, ModelRecord, SplitScores
+from ncmi_audit.settings import Gates, Settings, flag
 
 _SLACK = 1e-9  # a drop of exactly the limit passes, whatever the rounding
+_NEGLIGIBLE = 0.01  # the share of a split that may be left out before luck in the sample matters
 
 
 def check_possible(settings: Settings, models: int, probes: list[str]) -> list[Finding]:
     """A gate that could not be judged must not pass in silence, nor be found only after the work."""
     if settings.min_robust_accuracy is not None and "adversarial" not in probes:
         raise AuditError("--min-robust-accuracy needs the adversarial probe.", "Add it to --probes.")
-    if settings.max_drop is None or models > 1:
-        return []
-    cause = "holds a model against a baseline, but there is one model."
-    if settings.origin("max_drop") == "flags":
-        raise AuditError(f"--max-drop {cause}", "Give the baseline first.")
-    # A config serves every command, and has it for `compress`.
-    return [Finding(level="warning", title="The config's max_drop was not applied", detail=f"It {cause}")]
+    findings, cause = [], "holds a model against a baseline, but there is one model."
+    for name in ("max_drop", "max_class_drop"):
+        if getattr(settings, name) is None or models > 1:
+            continue
+        if settings.origin(name) == "flags":
+            raise AuditError(f"{flag(name)} {cause}", "Give the baseline first.")
+        # A config serves every command, and has it for `compress`.
+        findings.append(Finding(level="warning", title=f"The config's {name} was not applied", detail=f"It {cause}"))
+    return findings
 
 
-def _gate(model: str, name: str, limit: float, value: float | None, what: str, unit: str, interval: Interval) -> Gate:
+@dataclass
+class Evidence:
+    """What is known of one result."""
+
+    model: ModelRecord
+    scores: SplitScores
+    data: DataRecord
+    output_names: list[str]
+    drops: ClassDrops | None  # against the baseline, if there is one
+    made: bool  # by this job, and so gated even where no gate was asked for
+    must_not_be_worse: bool
+    may_loosen: bool = False  # its loss aims at a higher NCMI
+    advice: dict[str, str] = field(default_factory=dict)  # by gate, from whatever made the model
+
+
+@dataclass
+class Reading:
+    """One gate's figure, before asking whether the images behind it suffice."""
+
+    value: float | None
+    passed: bool
+    sure: bool
+    text: str
+
+
+def _figure(value: float, unit: str) -> str:
+    return f"{round(value, 2 if unit in (' points', ' %') else 4) + 0:g}".replace("-", "−")
+
+
+def _against(name: str, limit: float, what: str, unit: str, value: float | None, interval: Interval = None) -> Reading:
     least = name.startswith("min")
     bound = f"the {'minimum' if least else 'limit'} is {limit:g}{unit}"
     if value is None:
-        return Gate(model=model, name=name, limit=limit, value=None, passed=False, text=f"{what} is unknown; {bound}.")
+        return Reading(None, False, True, f"{what} is unknown; {bound}.")
     sure = not (interval and interval[0] < limit < interval[1])
-    digits = 2 if unit in (" points", " %") else 4
-    figures = [f"{round(figure, digits) + 0:g}".replace("-", "−") for figure in (value, *(interval or ()))]
-    text = f"{what} is {figures[0]}{unit}" + (f" (95 % interval {figures[1]} to {figures[2]})" if interval else "")
-    text = f"{text}; {bound}." + ("" if sure else " The interval straddles it: too few to tell.")
-    passed = value >= limit - _SLACK if least else value <= limit + _SLACK
-    return Gate(
-        model=model,
-        name=name,
-        limit=limit,
-        value=value,
-        passed=passed,
-        sure=sure,
-        text=text.replace(" 1 points", " 1 point"),
-    )
+    span = f" (95 % interval {_figure(interval[0], unit)} to {_figure(interval[1], unit)})" if interval else ""
+    doubt = "" if sure else " The interval straddles it: too few to tell."
+    text = f"{what} is {_figure(value, unit)}{unit}{span}; {bound}.{doubt}".replace(" 1 points", " 1 point")
+    return Reading(value, value >= limit - _SLACK if least else value <= limit + _SLACK, sure, text)
 
 
 def _percent(share: float | None, samples: int) -> tuple[float | None, Interval]:
@@ -52,32 +78,129 @@ def _percent(share: float | None, samples: int) -> tuple[float | None, Interval]
     return 100 * share, (100 * low, 100 * high)
 
 
-def _gates(model: ModelRecord, sign_off: str, settings: Settings) -> Iterator[Gate]:
-    scores, attack = model.splits[sign_off], model.probes.get("adversarial")
-    weakest = min(scores.classes, key=lambda c: c.recall)
-    figures: dict[str, tuple[str, str, float | None, Interval]] = {}
-    if paired := model.comparison:
-        low, high = paired.change_interval
-        figures["max_drop"] = ("The drop in top-1", " points", 0.0 - 100 * paired.change, (-100 * high, -100 * low))
-    robust = _percent(attack.scores.get("robust_accuracy"), attack.samples) if attack else (None, None)
-    figures |= {
-        "min_class_recall": (
-            f"Recall of {weakest.name}, the lowest,",
-            " %",
-            *_percent(weakest.recall, weakest.samples),
-        ),
-        # A collapsed model's NCMI is low for the wrong reason.
-        "max_ncmi": ("NCMI of a collapsed model", "", None, None)
-        if scores.collapsed
-        else ("NCMI", "", scores.ncmi, scores.ncmi_interval),
-        "min_robust_accuracy": ("Accuracy under a gradient attack at ε = 1/255", " %", *robust),
-        "max_size_mb": ("Size", " MB", model.size_bytes and model.size_bytes / 1e6, None),
-        "max_latency_ms": ("Latency", " ms", model.latency_ms, None),
-    }
-    for name, (what, unit, value, interval) in figures.items():
-        if (limit := getattr(settings, name)) is not None:
-            yield _gate(model.name, name, limit, value, what, unit, interval)
+def _class_drop(drops: ClassDrops, names: list[str], limit: float) -> Reading:
+    def named(chosen: np.ndarray) -> str:
+        classes = (
+            f"{names[drops.labels[i]]} ({drops.before[i]:.0%} to {drops.after[i]:.0%} of {drops.samples[i]:,} images)"
+            for i in np.flatnonzero(chosen)
+        )
+        return listing(classes, 3)
+
+    lost, doubtful = drops.lost(limit / 100), drops.doubtful(limit / 100)
+    if lost.any():
+        text = f"Recall falls by more than {limit:g} points, beyond chance, for {named(lost)}."
+        return Reading(100 * drops.drops[lost][0], False, True, text)
+    text = f"No class's recall falls by more than {limit:g} points beyond chance."
+    if doubtful.any():
+        text += f" It falls that far for {named(doubtful)}: too few to tell."
+    return Reading(100 * drops.drops[0], True, not doubtful.any(), text)
 
 
-def judge(models: list[ModelRecord], sign_off: str, settings: Settings) -> list[Gate]:
-    return [gate for model in models[1:] or models for gate in _gates(model, sign_off, settings)]
+def _read(name: str, limit: float, evidence: Evidence) -> Reading | None:
+    """None for a gate that needs a baseline, where there is none."""
+    model, scores = evidence.model, evidence.scores
+    match name:
+        case "max_drop" if model.comparison:
+            low, high = model.comparison.change_interval
+            drop = 0.0 - 100 * model.comparison.change
+            return _against(name, limit, "The drop in top-1", " points", drop, (-100 * high, -100 * low))
+        case "max_class_drop" if evidence.drops:
+            return _class_drop(evidence.drops, evidence.output_names, limit)
+        case "min_accuracy":
+            return _against(name, limit, "Top-1", " %", *_percent(1 - scores.error, scores.samples))
+        case "min_class_recall":
+            weakest = min(scores.classes, key=lambda c: c.recall)
+            what = f"Recall of {weakest.name}, the lowest,"
+            return _against(name, limit, what, " %", *_percent(weakest.recall, weakest.samples))
+        case "max_ncmi" if scores.ncmi_interval:
+            # The plain figure falls as images are taken away, and the middle of its interval does not.
+            what = f"NCMI reads {scores.ncmi:.4f} on these images. The estimate for unlimited images"
+            return _against(name, limit, what, "", sum(scores.ncmi_interval) / 2, scores.ncmi_interval)
+        case "max_ncmi":
+            return _against(name, limit, "NCMI", "", None)
+        case "min_robust_accuracy":
+            attack = model.probes.get("adversarial")
+            robust = _percent(attack.scores.get("robust_accuracy"), attack.samples) if attack else (None, None)
+            return _against(name, limit, "Accuracy under a gradient attack at ε = 1/255", " %", *robust)
+        case "max_size_mb":
+            return _against(name, limit, "Size", " MB", model.size_bytes and model.size_bytes / 1e6)
+        case "max_latency_ms":
+            return _against(name, limit, "Latency", " ms", model.latency_ms)
+    return None
+
+
+_ADVICE = {
+    "max_drop": "Look at the images that went from right to wrong, or allow a larger --max-drop.",
+    "max_class_drop": "Look at that class's mistakes and give it more training images, or raise --max-class-drop.",
+    "min_accuracy": "Check the preprocessing and the worst samples; then it needs more training or a larger model.",
+    "min_class_recall": "Check that class's labels among the worst samples, and add training images for it.",
+    "max_ncmi": "Look at the classes with the highest NCMI. More images a class narrow the interval.",
+    "min_robust_accuracy": "Only training against attacks raises this much.",
+    "max_size_mb": "Make it smaller with `ncmi-audit compress`, or allow a larger --max-size-mb.",
+    "max_latency_ms": "Time it on an idle machine like your target, or try `ncmi-audit compress --goal latency`.",
+}
+_PER_CLASS, _NOT_FROM_IMAGES = ("max_class_drop", "min_class_recall"), ("max_size_mb", "max_latency_ms")
+_COLLAPSE_ADVICE = "Check its preprocessing and class order, and how it was trained or compressed."
+
+
+def _classes_without_images(evidence: Evidence) -> list[str]:
+    """Those that the data names; and the model's own, unless the data is plainly for only a part of them."""
+    seen = {c.output for c in evidence.scores.classes}
+    unseen = [name for output, name in enumerate(evidence.output_names) if output not in seen]
+    named = [name for name in unseen if not re.fullmatch(r"output \d+|_*background_*", name, re.I)]
+    return evidence.data.classes_without_images or (named if len(seen) > len(unseen) else [])
+
+
+def _shortfall(name: str, limit: float, sure: bool, evidence: Evidence) -> tuple[str, str] | None:
+    """Why the images that were scored cannot pass this gate, and what to do."""
+    data, waived = evidence.data, name == "max_class_drop" and limit == 100
+    if name in _NOT_FROM_IMAGES or waived:
+        return None
+    score_all = "Score the whole split: leave --limit out, and repair unreadable images."
+    if data.classes_left_out:
+        advice = score_all if data.left_out else "Hold out more, or give training images with --train."
+        return f"no image of {listing(data.classes_left_out, 4)} was scored", advice
+    if name in _PER_CLASS and (empty := _classes_without_images(evidence)):
+        waiver = "pass --max-class-drop 100" if name == "max_class_drop" else "leave this gate out"
+        return f"there is no image of {listing(empty, 4)}", f"Add images of every class, or {waiver}."
+    if not sure and data.left_out > _NEGLIGIBLE * (data.samples + data.left_out):
+        return f"{data.left_out:,} images were left out, and could change the result", score_all
+    return None
+
+
+def _limit_gate(name: str, limit: float, reading: Reading, evidence: Evidence) -> Gate:
+    gate = Gate(model=evidence.model.name, name=name, limit=limit, **vars(reading))
+    if evidence.scores.collapsed:
+        gate.passed, gate.advice = False, _COLLAPSE_ADVICE
+        gate.text += " But it has collapsed, and so fails every gate."
+    elif not gate.passed:
+        gate.advice = evidence.advice.get(name, _ADVICE[name])
+    elif shortfall := _shortfall(name, limit, gate.sure, evidence):
+        gate.passed, gate.sure, gate.advice = False, False, shortfall[1]
+        gate.text += f" It cannot pass, because {shortfall[0]}."
+    return gate
+
+
+def _worse(paired: Comparison, may_loosen: bool) -> str | None:
+    if paired.direction < 0:
+        return f"It is less accurate than the original, by {-100 * paired.change:.2f} points and beyond chance."
+    if paired.tighter < 0 and paired.change <= 0 and not may_loosen:
+        return "It is no more accurate than the original, and its classes are looser."
+    return None
+
+
+def judge(evidence: Evidence, gates: Gates) -> list[Gate]:
+    """The gates that were asked for, then any failure of those that hold for every model that a job makes."""
+    limits = {name: getattr(gates, name) for name in Gates.model_fields}
+    if gates.max_drop is not None or evidence.must_not_be_worse:
+        limits["max_class_drop"] = gates.class_drop_limit
+    readings = {name: _read(name, limit, evidence) for name, limit in limits.items() if limit is not None}
+    found = [_limit_gate(name, limits[name], reading, evidence) for name, reading in readings.items() if reading]
+    model, scores = evidence.model, evidence.scores
+    if evidence.made and scores.collapsed:
+        text = f"It has collapsed: balanced accuracy is {scores.balanced_accuracy:.1%}, near chance."
+        found.append(Gate(model=model.name, name="not_collapsed", passed=False, text=text, advice=_COLLAPSE_ADVICE))
+    elif evidence.must_not_be_worse and model.comparison and (worse := _worse(model.comparison, evidence.may_loosen)):
+        advice = "Keep the original. Check the training labels, or try a lower --lr."
+        found.append(Gate(model=model.name, name="not_worse", passed=False, text=worse, advice=advice))
+    return found

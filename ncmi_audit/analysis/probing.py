@@ -7,12 +7,13 @@ import torch
 
 from ncmi_audit import registry
 from ncmi_audit.contracts import Probe, ProbeContext, ProbeResult
-from ncmi_audit.data.sampling import balanced_subset
+from ncmi_audit.data.pixels import unit_pixels
+from ncmi_audit.data.sampling import balanced_subset, proportional_subset
 from ncmi_audit.errors import AuditError, Unsupported, brief
 from ncmi_audit.record import Finding, ProbeRecord
 from ncmi_audit.scoring.scorer import Scored
 from ncmi_audit.settings import Settings
-from ncmi_audit.subject.subject import Subject, unit_pixels
+from ncmi_audit.subject.subject import Subject
 
 _FEWEST, _MOST, _MAC_BUDGET = 50, 1000, 2.5e11
 _PIXEL_BUDGET = 2**26  # the subset is held in memory, as floats and more than once
@@ -38,7 +39,9 @@ def probe_subset(subjects: list[Subject], labels: np.ndarray, settings: Settings
         values = max(subject.example[:1].numel() for subject in subjects) or 1
         macs = max(subject.macs or 0 for subject in subjects) or 20_000 * values
         size = int(max(_FEWEST, min(_MOST, _MAC_BUDGET / macs, _PIXEL_BUDGET / values))) // 10 * 10
-    return balanced_subset(labels, size, settings.seed)
+    # Handfuls of a few classes give NCMI under each condition. A gate needs a fair sample of all classes.
+    subset = balanced_subset if settings.min_robust_accuracy is None else proportional_subset
+    return subset(labels, size, settings.seed)
 
 
 @dataclass
@@ -47,13 +50,14 @@ class Probed:
     results: dict[str, ProbeResult] = field(default_factory=dict)
     findings: list[Finding] = field(default_factory=list)
 
-    def records(self) -> dict[str, ProbeRecord]:
+    def records(self, labels: np.ndarray) -> dict[str, ProbeRecord]:
         return {
             name: ProbeRecord(
                 **dict(result.exhibits),
                 title=result.title,
                 summary=result.summary,
                 samples=len(self.indices),
+                classes=len(np.unique(labels[self.indices])),
                 scores=result.scores,
             )
             for name, result in self.results.items()

@@ -1,4 +1,4 @@
-"""The commands, and how each ends: 0 done, 2 input refused, 3 a gate failed."""
+"""The commands, and how each ends: 0 done, 2 input refused, 3 a gate failed or the result must not ship."""
 
 import gc
 import io
@@ -6,6 +6,7 @@ import signal
 import sys
 import threading
 from collections.abc import Sequence
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NoReturn
@@ -49,8 +50,10 @@ class Main(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         if threading.current_thread() is threading.main_thread():  # so that being killed also cleans up
-            before = signal.signal(signal.SIGTERM, signal.default_int_handler)
-            ctx.call_on_close(lambda: signal.signal(signal.SIGTERM, before))
+            for number in (getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)):
+                if signal.getsignal(number) == signal.SIG_DFL:  # nohup's choice stands
+                    signal.signal(number, signal.default_int_handler)
+                    ctx.call_on_close(partial(signal.signal, number, signal.SIG_DFL))
         try:
             return super().invoke(ctx)
         except AuditError as error:
@@ -76,7 +79,7 @@ class Main(click.Group):
 def main() -> None:
     """Score, probe, fine-tune and compress an image classifier, and sign it off in one HTML report.
 
-    Exit status: 0 done, 2 input refused, 3 a gate failed.
+    Exit status: 0 done, 2 input refused, 3 a gate failed or the result must not ship.
     """
 
 
@@ -92,13 +95,11 @@ def _settings(name: str, sources: Sequence[str], values: dict[str, Any]) -> tupl
             say(f"Using the {' and the '.join(taken)} from {path}.")
         no_model, no_data = no_model and "model" not in taken, no_data and "data" not in taken
         if no_model or no_data:
-            from ncmi_audit.jobs.stored import from_latest_run
+            from ncmi_audit.jobs.latest import from_latest_run
 
-            latest, its_flags = from_latest_run(no_model, no_data)
-            sources, flags = (
-                sources or latest,
-                {key: value for key, value in its_flags.items() if key not in config} | flags,
-            )
+            known = [*sources, *(table["source"] for table in config.get("models", [])), None][0]
+            source, flags = from_latest_run(known, no_data, flags, config)
+            sources = [source]
     return combine(config, flags, sources), command_line(name, sources, flags | ({"config": path} if config else {}))
 
 
@@ -111,6 +112,8 @@ def _job(name: str, sources: Sequence[str], values: dict[str, Any]) -> None:
         gc.freeze()
         gc.enable()
     if outcome := work(settings, command):
+        if name == "run":
+            import_module("ncmi_audit.jobs.latest").remember(outcome.folder)
         click.echo(summarise(outcome.audit, outcome.folder))
         if not outcome.audit.passed:
             sys.exit(GATE_FAILED)
@@ -143,7 +146,7 @@ def run(models: tuple[str, ...], **values: Any) -> None:
 def finetune(model: str | None, **values: Any) -> None:
     """Fine-tune a model, with the CMIC loss by default, and audit it before and after.
 
-    With no MODEL or --data, they come from the config, else from the latest run in reports/.
+    With no MODEL or --data, they come from the config, else from the latest run in this folder.
     """
     _job("finetune", (model,) if model else (), values)
 
@@ -159,7 +162,7 @@ def train(**values: Any) -> None:
 def compress(model: str | None, **values: Any) -> None:
     """Make a smaller ONNX model that stays within --max-drop (1 point by default), and sign it off.
 
-    With no MODEL or --data, they come from the config, else from the latest run in reports/.
+    With no MODEL or --data, they come from the config, else from the latest run in this folder.
     """
     _job("compress", (model,) if model else (), values)
 

@@ -19,6 +19,7 @@ def summarise(audit: Audit, folder: Path) -> str:
                 f"{scores.samples:,} images"
             )
     lines += [f"{'Passed' if gate.passed else 'FAILED'}: {gate.model}: {gate.text}" for gate in audit.gates]
+    lines += dict.fromkeys(f"  {gate.advice}" for gate in audit.gates if gate.advice)
     pressing = [(model, finding) for model, finding in audit.attention() if finding.level != "note"]
     lines += [f"! {model + ': ' if model else ''}{finding.title}" for model, finding in pressing[:_FINDINGS]]
     if len(pressing) > _FINDINGS:

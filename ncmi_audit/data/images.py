@@ -56,6 +56,14 @@ def _eight_bit(image: Image.Image) -> Image.Image:
     return Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
 
 
+def as_image(picture: Image.Image | np.ndarray) -> Image.Image:
+    """An H×W×C array of floats in [0, 1] becomes 8 bits."""
+    if isinstance(picture, Image.Image):
+        return picture
+    pixels = (picture.clip(0, 1) * 255).round().astype(np.uint8)
+    return Image.fromarray(pixels[:, :, 0] if pixels.shape[2] == 1 else pixels[:, :, :3])
+
+
 def thumbnail(pixels: np.ndarray, side: int = 112) -> str:
     """A data URI of C×H×W pixels, uint8 or in [0, 1]."""
     if pixels.dtype != np.uint8:

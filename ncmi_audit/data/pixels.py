@@ -1,6 +1,5 @@
 """Batches of decoded images, made by threads."""
 
-import hashlib
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -67,7 +66,8 @@ class Pixels:
         self._kept: dict[int, np.ndarray] = {}
 
     def take(self, indices: np.ndarray) -> "Pixels":
-        part = Pixels(self.split.take(indices), self.geometry, self._keep)
+        """A part that is about to be used, and so is kept."""
+        part = Pixels(self.split.take(indices), self.geometry, keep=True)
         part._kept = {new: self._kept[old] for new, old in enumerate(indices.tolist()) if old in self._kept}
         return part
 
@@ -112,9 +112,16 @@ class Pixels:
                 images = iter(list(pool.map(self.one, (int(index) for indices in group for index in indices))))
                 yield from (torch.from_numpy(np.stack(list(islice(images, len(indices))))) for indices in group)
 
-    def digests(self) -> np.ndarray:
-        """A hash of each image as the model sees it, so that a renamed or losslessly re-saved copy still matches."""
-        parts = batched(range(len(self.split)), 64)
-        images = track(self.stream(parts), "Looking for repeated images", len(parts))
-        hashes = b"".join(hashlib.sha256(one.tobytes()).digest()[:8] for batch in images for one in batch.numpy())
-        return np.frombuffer(hashes, np.uint64)
+
+class LenientPixels(Pixels):
+    """For a pass over images that may never be used: one that cannot be decoded comes out black."""
+
+    def one(self, index: int) -> np.ndarray:
+        try:
+            return super().one(index)
+        except UnreadableImage:
+            return np.zeros((1 if self.geometry.grey else 3, *self.geometry.size), np.uint8)
+
+
+def unit_pixels(images: Tensor) -> Tensor:
+    return images / 255 if images.dtype == torch.uint8 else images

@@ -5,6 +5,8 @@ import numpy as np
 from ncmi_audit.contracts import Split
 from ncmi_audit.errors import AuditError, brief
 
+_HANDFUL = 10  # images of a class
+
 
 def members_by_value(values: np.ndarray) -> dict:
     """The indices at which each distinct value stands."""
@@ -13,14 +15,14 @@ def members_by_value(values: np.ndarray) -> dict:
     return dict(zip(distinct.tolist(), np.split(order, starts[1:]), strict=True))
 
 
-def balanced_subset(labels: np.ndarray, size: int, seed: int, per_class: int = 10) -> np.ndarray:
+def balanced_subset(labels: np.ndarray, size: int, seed: int) -> np.ndarray:
     """Whole handfuls of fewer classes, never one image from every class: CMI is biased low on small classes."""
     if size >= len(labels):
         return np.arange(len(labels))
     random = np.random.default_rng(seed)
     groups = [random.permutation(members) for members in members_by_value(labels).values()]
     groups = [groups[i] for i in random.permutation(len(groups))]
-    per_class = max(2, min(per_class, size // 10))  # a small budget still spans some classes
+    per_class = max(2, min(_HANDFUL, size // 10))  # a small budget still spans some classes
     groups.sort(key=lambda members: len(members) < 2)
     filled = np.cumsum([min(len(members), per_class) for members in groups])
     groups = groups[: max(2, int(np.searchsorted(filled, size)) + 1)]
@@ -36,13 +38,34 @@ def proportional_subset(labels: np.ndarray, size: int, seed: int) -> np.ndarray:
     return np.sort(by_class[((np.arange(size) + 0.5) * len(labels) / size).astype(int)])
 
 
-def limited(split: Split, size: int | None, seed: int, per_class: int = 10) -> Split:
-    """With too little room for every class, fewer classes with `per_class` images each."""
+def covering_subset(labels: np.ndarray, size: int, seed: int) -> np.ndarray:
+    """A few images of every class that there is room for, however rare, and the rest at random."""
+    shuffled = np.random.default_rng(seed).permutation(len(labels))
+    groups = members_by_value(labels[shuffled]).values()
+    few = int(np.clip(size // (2 * len(groups)), 1, 8))
+    turn = np.empty(len(labels), int)
+    for members in groups:
+        turn[members] = np.arange(len(members)).clip(max=few)
+    return np.sort(shuffled[np.argsort(turn, kind="stable")[:size]])
+
+
+def spare_subset(labels: np.ndarray, size: int, seed: int) -> np.ndarray:
+    """As `covering_subset`, but each class gives up only a fifth of its images, and never its last."""
+    random = np.random.default_rng(seed)
+    groups = members_by_value(labels).values()
+    spare = np.concatenate(
+        [random.permutation(members)[: min(len(members) - 1, -(-len(members) // 5))] for members in groups]
+    )
+    return np.sort(spare[covering_subset(labels[spare], size, seed)]) if len(spare) else spare
+
+
+def limited(split: Split, size: int | None, seed: int) -> Split:
+    """With too little room for every class, fewer classes with several images each."""
     if size is None or size >= len(split):
         return split
-    if 2 * size >= per_class * len(np.unique(split.labels)):
+    if 2 * size >= _HANDFUL * len(np.unique(split.labels)):
         return split.take(proportional_subset(split.labels, size, seed))
-    return split.take(balanced_subset(split.labels, size, seed, per_class))
+    return split.take(balanced_subset(split.labels, size, seed))
 
 
 def hold_out(split: Split, fraction: float, group_by: str | None, seed: int) -> tuple[Split, Split]:

@@ -1,10 +1,12 @@
 """Finding the splits at a path, the one that signs off, and the training split beside it."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 
 from ncmi_audit import registry
 from ncmi_audit.contracts import Split
+from ncmi_audit.data.names import spelled_like, with_tidy_columns
 from ncmi_audit.errors import AuditError, listing
 from ncmi_audit.settings import Settings
 
@@ -47,7 +49,18 @@ def load_splits(path: Path, settings: Settings) -> dict[str, Split]:
         splits |= registry.loader_for("datasets", source, settings).load(source, settings)
     if not splits or not all(splits.values()):
         raise AuditError(f"{path} holds no labelled images, or a split with none.", "Check the path.")
-    return splits
+    return {name: with_tidy_columns(split) for name, split in splits.items()}
+
+
+def in_step_with(audited: Split, other: Split) -> Split:
+    """Another split of the same data, with its classes spelled as the audited one's."""
+    if other.source != audited.source and (shared := set(audited.label_rows) & set(other.label_rows)):
+        raise AuditError(
+            f"The same rows, such as {min(shared)}, would label both {audited.source} and {other.source}: the two "
+            "hold files of the same names.",
+            "Give each split a label file of its own, or put the folder before each file name.",
+        )
+    return replace(other, classes=spelled_like(other.classes, audited.classes))
 
 
 def require_columns(split: Split, names: list[str]) -> None:

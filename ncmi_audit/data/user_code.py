@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from ncmi_audit.data.images import as_image
 from ncmi_audit.errors import AuditError, brief
 
 _TRIAL_SIZE = (251, 251)  # no model's
@@ -67,9 +68,7 @@ class UserPreprocessing:
         return values if values.shape[2] in (1, 3) else values.transpose(1, 2, 0)
 
     def __call__(self, picture: Image.Image | np.ndarray) -> Image.Image | np.ndarray:
-        if isinstance(picture, np.ndarray):
-            picture = Image.fromarray((picture.squeeze().clip(0, 1) * 255).round().astype(np.uint8))
-        values = self._call(picture.convert("RGB"))
+        values = self._call(as_image(picture).convert("RGB"))
         if self.finished:
             values = (values * self.std + self.mean).astype(np.float32)
         if self.bgr:

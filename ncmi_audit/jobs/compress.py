@@ -1,7 +1,9 @@
 """`compress`: apply the compressors in turn, and sign the result off against the original."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -44,6 +46,15 @@ def _recovery(
     return recover
 
 
+def _float_graph(path: Path, original: Subject, result: Subject) -> Subject | None:
+    """What the result's size and speed are fairly held against, if the original as given is not that."""
+    before, after = original.model.facts, result.model.facts
+    if (before.runtime, before.device) == (after.runtime, after.device):
+        return None
+    model = registry.loader_for("models", str(path)).load(str(path), result.entry, after.device)
+    return replace(result, model=model)
+
+
 def compress(settings: Settings, command: str) -> Outcome | None:
     entry = settings.entries()[0]
     max_drop = DEFAULT_MAX_DROP if settings.max_drop is None else settings.max_drop
@@ -51,6 +62,9 @@ def compress(settings: Settings, command: str) -> Outcome | None:
     compressors = [registry.load("compressors", name)() for name in settings.method]
     if not compressors:
         raise AuditError("No method was given.", "Pass --method int8, fp16 or prune.")
+    for name, compressor in zip(settings.method[:-1], compressors, strict=False):
+        if getattr(compressor, "final", False):
+            raise AuditError(f"Nothing can follow {name}, whose result is not in float32.", "Put it last in --method.")
     registry.load("losses", settings.loss)
     label = "-".join([model_name(entry), *settings.method])
     with start("compress", command, settings, label, 2) as job:
@@ -69,6 +83,8 @@ def compress(settings: Settings, command: str) -> Outcome | None:
         can_recover = images.train is not None and settings.recover == "auto"
         try:
             graph = original.model.to_onnx(original.example)
+            exported = job.workspace.scratch / "float.onnx"
+            exported.write_bytes(graph.SerializeToString())
             for compressor in compressors:
                 context = CompressionContext(
                     graph=graph,
@@ -81,12 +97,14 @@ def compress(settings: Settings, command: str) -> Outcome | None:
                     else entry.model_copy(update={"output_name": None}),
                     settings=settings,
                     max_drop=max_drop / 100,
+                    max_class_drop=settings.class_drop_limit / 100,
                     recover=_recovery(job, original, source, pixels) if can_recover else None,
                 )
                 result = compressor.compress(context)
                 graph = result.graph
                 job.compression.append(result.record)
                 job.findings += result.findings
+                job.advice = result.advice | job.advice
         except Unsupported as reason:
             raise AuditError(
                 f"{entry.source} cannot be compressed that way: {reason.cause.rstrip('.')}.",
@@ -94,4 +112,5 @@ def compress(settings: Settings, command: str) -> Outcome | None:
             ) from None
         metadata.stamp(graph, original.preparation())
         path.write_bytes(graph.SerializeToString())
-        return sign_off(job, [original, reload(job, path, original, original)])
+        small = reload(job, path, original, original)
+        return sign_off(job, [original, small], _float_graph(exported, original, small))

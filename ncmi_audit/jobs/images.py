@@ -1,14 +1,16 @@
 """A job's images: the audited splits, and the training images, which are kept apart from them."""
 
+import hashlib
 from pathlib import Path
 
 import numpy as np
 
 from ncmi_audit.contracts import Split
 from ncmi_audit.data import splits as finder
+from ncmi_audit.data.copies import find_copies, fingerprints
 from ncmi_audit.data.geometry import Geometry
-from ncmi_audit.data.pixels import Pixels, UnreadableImage, unreadable
-from ncmi_audit.data.sampling import hold_out, limited, proportional_subset
+from ncmi_audit.data.pixels import LenientPixels, Pixels, UnreadableImage, unreadable
+from ncmi_audit.data.sampling import covering_subset, hold_out, limited, spare_subset
 from ncmi_audit.errors import AuditError, listing
 from ncmi_audit.progress import say
 from ncmi_audit.record import DataRecord, Finding
@@ -16,15 +18,24 @@ from ncmi_audit.scoring.describe import check_slices
 from ncmi_audit.settings import Settings
 
 
+def _present(split: Split) -> list[str]:
+    return [split.classes[label] for label in np.unique(split.labels)]
+
+
 class Images:
     def __init__(self, splits: dict[str, Split], settings: Settings) -> None:
         self.settings, self.sign_off = settings, finder.choose_sign_off(splits, settings.split)
-        self.splits = {self.sign_off: splits[self.sign_off]} | splits
+        audited = splits[self.sign_off]
+        self.splits = {self.sign_off: audited} | {name: finder.in_step_with(audited, s) for name, s in splits.items()}
         self.train: Split | None = None
+        self.training_digest = ""  # of the pixels that `unseen` drew from
         self.findings = [finding for split in splits.values() for finding in split.findings]
         self.keep = False  # whether decoded images will be wanted again
+        self._classes_given = {name: _present(split) for name, split in self.splits.items()}
         self._pixels: dict[tuple[str, Geometry], Pixels] = {}
+        self._unseen: Pixels | None = None
         self._skipped: dict[str, list[str]] = {}
+        self._left_out: dict[str, int] = {}
         self._also_in_train: int | None = None
         finder.require_columns(self.audited, settings.slice_by)
         for column in settings.slice_by:
@@ -47,7 +58,7 @@ class Images:
         if settings.group_by and not settings.holdout:
             raise AuditError("--group-by says how --holdout divides the data.", "Give --holdout too, or leave it out.")
         if settings.train:
-            self.train = finder.load_training(settings.train, settings)
+            self.train = finder.in_step_with(self.audited, finder.load_training(settings.train, settings))
         elif settings.holdout:
             finder.require_columns(self.audited, list(filter(None, [settings.group_by])))
             self.train, self.splits[self.sign_off] = hold_out(
@@ -62,13 +73,13 @@ class Images:
         elif own is not None:
             self.train = own
         elif settings.data and (beside := finder.training_beside(settings.data)):
-            self.train = finder.load_training(beside, settings)
+            self.train = finder.in_step_with(self.audited, finder.load_training(beside, settings))
             say(f"Training images: {self.train.source}, found beside the audited split.")
 
     def set_aside(self, most: int) -> Split:
         """Images for a search, taken out of the sign-off split."""
         whole = self.audited
-        chosen = proportional_subset(whole.labels, min(most, len(whole) // 5), self.settings.seed)
+        chosen = spare_subset(whole.labels, min(most, len(whole) // 5), self.settings.seed)
         if len(chosen) < 4:
             raise AuditError(f"{len(whole)} images are too few to calibrate on and to sign off.", "Give --train too.")
         self.splits[self.sign_off] = whole.take(np.setdiff1d(np.arange(len(whole)), chosen))
@@ -90,9 +101,24 @@ class Images:
         return split.take(np.setdiff1d(np.arange(len(split)), bad))
 
     def fix(self) -> None:
-        """Settle which images are audited, the same for every model."""
-        for name, split in self.splits.items():
-            self.splits[name] = self.readable(name, limited(split, self.settings.limit, self.settings.seed))
+        """Settle which images are audited, the same for every model, and say which are not."""
+        for name, whole in self.splits.items():
+            sample = limited(whole, self.settings.limit, self.settings.seed)
+            self.splits[name] = self.readable(name, sample)
+            self._left_out[name] = len(whole) - len(self.splits[name])
+            if len(sample) < len(whole):
+                detail = f"--limit took {len(sample):,} of the {len(whole):,} images of {name}."
+                self.note(f"Only a sample of {name} was scored", detail)
+        record = self.records()[self.sign_off]
+        for classes, title in (
+            (record.classes_left_out, f"of {len(self._classes_given[self.sign_off]):,} classes were left out of"),
+            (record.classes_without_images, "class(es) have no image in"),
+        ):
+            if classes:
+                detail = f"{listing(classes)}. No figure here says anything about them."
+                self.findings.append(
+                    Finding(level="warning", title=f"{len(classes):,} {title} {self.sign_off}", detail=detail)
+                )
 
     def all_unreadable(self, first: UnreadableImage) -> UnreadableImage:
         """One broken file was met: name them all, so that the user mends them in one go."""
@@ -107,51 +133,62 @@ class Images:
         return self._pixels.setdefault((name, geometry), Pixels(self.splits[name], geometry, self.keep))
 
     def unseen(self, source: Split, geometry: Geometry, most: int | None = None) -> Pixels:
-        """Up to `most` of `source`, without any image that is also audited."""
-        pixels = Pixels(
-            self.readable("the training images", limited(source, most, self.settings.seed, per_class=3)),
-            geometry,
-            keep=True,
-        )
-        digests, audited = pixels.digests(), {name: self.pixels(name, geometry).digests() for name in self.splits}
-        repeated = np.isin(digests, np.concatenate(list(audited.values())))
+        """Up to `most` of `source`, from every class that there is room for, and none a copy of an audited image."""
+        if self._unseen is None:
+            self._unseen = self._without_copies(
+                LenientPixels(source, geometry, keep=len(source) <= 2 * (most or len(source)))
+            )
+        pixels = self._unseen
+        if most is not None and most < len(pixels.split):
+            pixels = pixels.take(covering_subset(pixels.split.labels, most, self.settings.seed))
+        split = self.readable("the training images", pixels.split)
+        return pixels if split is pixels.split else Pixels(split, geometry, keep=True)
+
+    def _without_copies(self, pixels: Pixels) -> Pixels:
+        training, repeated = fingerprints(pixels), np.zeros(len(pixels.split), bool)
+        self.training_digest = hashlib.sha256(training.digests.tobytes()).hexdigest()
+        for name in self.splits:
+            audited, copies = find_copies(fingerprints(self.pixels(name, pixels.geometry)), training)
+            repeated |= copies
+            if name == self.sign_off:
+                self._count_overlap(audited, " Their copies were not used in this job.")
         if repeated.all():
             raise AuditError(
-                f"Every image of {source.source} is also audited, and nothing may be trained on what signs it off.",
+                f"Every image of {pixels.split.source} is also audited, and no model may learn from its sign-off.",
                 "Give other images with --train, or divide --data with --holdout FRACTION.",
             )
-        self._count_overlap(np.isin(audited[self.sign_off], digests), " Their copies were not used in this job.")
         return pixels.take(np.flatnonzero(~repeated))
 
     def check_overlap(self, geometry: Geometry) -> None:
         """Where a train split is audited beside the sign-off split."""
         if (name := finder.train_name(self.splits)) and name != self.sign_off:
-            audited, trained = (self.pixels(each, geometry).digests() for each in (self.sign_off, name))
-            self._count_overlap(np.isin(audited, trained))
+            audited, training = (fingerprints(self.pixels(each, geometry)) for each in (self.sign_off, name))
+            scope = " Only the sample of the training images was searched." if self._left_out[name] else ""
+            self._count_overlap(find_copies(audited, training)[0], scope)
 
-    def _count_overlap(self, repeated: np.ndarray, handling: str = "") -> None:
-        self._also_in_train = max(self._also_in_train or 0, int(repeated.sum()))
-        if not repeated.any() or repeated.sum() < self._also_in_train:
-            return
-        tail = "audited image(s) are also among the training images"
-        self.findings = [finding for finding in self.findings if not finding.title.endswith(tail)]
-        self.findings.append(
-            Finding(
+    def _count_overlap(self, repeated: np.ndarray, handling: str) -> None:
+        self._also_in_train = int(repeated.sum())
+        if repeated.any():
+            names = (self.audited.ids[index] for index in np.flatnonzero(repeated).tolist())
+            finding = Finding(
                 level="warning" if repeated.mean() > 0.005 else "note",
-                title=f"{repeated.sum():,} {tail}",
-                detail=f"{listing((self.audited.ids[i] for i in np.flatnonzero(repeated).tolist()), 4)}.{handling} "
-                "A model that has trained on them looks better than it is.",
+                title=f"{repeated.sum():,} audited image(s) are also among the training images",
+                detail=f"Exactly, or saved again: {listing(names, 4)}.{handling} A model that has trained on them "
+                "looks better than it is.",
                 action="Remove them from one of the two splits.",
             )
-        )
+            self.findings.append(finding)
 
     def records(self) -> dict[str, DataRecord]:
         return {
             name: DataRecord(
                 source=split.source,
                 samples=len(split),
-                classes=len(np.unique(split.labels)),
+                classes=len(_present(split)),
                 skipped=self._skipped.get(name, []),
+                left_out=self._left_out.get(name, 0),
+                classes_left_out=sorted({*self._classes_given[name]} - {*_present(split)}),
+                classes_without_images=sorted({*split.classes} - {*self._classes_given[name]}),
                 also_in_train=self._also_in_train if name == self.sign_off else None,
             )
             for name, split in self.splits.items()

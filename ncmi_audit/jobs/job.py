@@ -2,7 +2,7 @@
 
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -20,11 +20,12 @@ from ncmi_audit.devices import choose_device, exact_arithmetic
 from ncmi_audit.distributed import Ranks, launched
 from ncmi_audit.errors import AuditError
 from ncmi_audit.jobs.images import Images
-from ncmi_audit.jobs.workspace import Workspace, default_folder, protect
+from ncmi_audit.jobs.workspace import Workspace, default_folder, open_workspace, protect
 from ncmi_audit.record import CompressionRecord, Finding, TrainingRecord
 from ncmi_audit.settings import ModelEntry, Settings
 from ncmi_audit.subject.settle import settle
 from ncmi_audit.subject.subject import Subject
+from ncmi_audit.subject.together import settle_all
 
 Kind = Literal["run", "finetune", "train", "compress"]
 
@@ -56,6 +57,7 @@ class Job:
     training: list[TrainingRecord] = field(default_factory=list)
     compression: list[CompressionRecord] = field(default_factory=list)
     checkpoints: list[Path] = field(default_factory=list)
+    advice: dict[str, str] = field(default_factory=dict)  # by gate
 
     def open_model(self, entry: ModelEntry) -> Model:
         model: Model = registry.loader_for("models", entry.source).load(entry.source, entry, self.device)
@@ -63,29 +65,33 @@ class Job:
         protect(self.inputs, self.workspace.targets)
         return model
 
-    def adopt(
-        self, model: Model, entry: ModelEntry, baseline: Subject | None = None, on: Split | None = None
-    ) -> Subject:
-        """Settle a model on the sign-off split, or `on` another."""
-        others = [*self.images.splits.values(), *([self.images.train] if self.images.train else [])]
-        splits = [on, *others] if on else others
+    def _splits(self, first: Split | None = None) -> list[Split]:
+        return [split for split in (first, *self.images.splits.values(), self.images.train) if split is not None]
 
-        ours = Path(entry.source).parent == self.workspace.staging
+    def _agreed(self, models: list[Model], settle: Callable[[], list[Subject]]) -> list[Subject]:
+        """The leader settles the models for all ranks, each of which keeps its own copies of them."""
+        blanks = self.ranks.decide(lambda: [replace(subject, model=None) for subject in settle()])  # type: ignore[arg-type]
+        subjects = [replace(s, model=model, name=model_name(s.entry)) for s, model in zip(blanks, models, strict=True)]
+        for subject in subjects:
+            if self.settings.device == "cuda" and subject.takes_images and subject.device.type != "cuda":
+                raise AuditError(
+                    f"CUDA was asked for, but {subject.entry.source} could only run on the CPU: ONNX Runtime cannot "
+                    "use the GPU.",
+                    "Install the CUDA and cuDNN libraries that onnxruntime-gpu needs, or use --device auto.",
+                )
+        return subjects
 
-        def settled() -> Subject:
-            subject = settle(model, entry, splits, self.settings, baseline, ours)
-            return replace(subject, model=None)  # type: ignore[arg-type]  # each rank has its own
+    def adopt(self, models: list[Model], entries: list[ModelEntry], on: Split | None = None) -> list[Subject]:
+        """Settle models on the sign-off split, or `on` another."""
+        return self._agreed(models, lambda: settle_all(models, entries, self._splits(on), self.settings))
 
-        subject = replace(self.ranks.decide(settled), model=model, entry=entry, name=model_name(entry))
-        if self.settings.device == "cuda" and subject.takes_images and subject.device.type != "cuda":
-            raise AuditError(
-                f"CUDA was asked for, but {entry.source} could only run on the CPU: ONNX Runtime cannot use the GPU.",
-                "Install the CUDA and cuDNN libraries that onnxruntime-gpu needs, or use --device auto.",
-            )
-        return subject
+    def load(self, entry: ModelEntry, on: Split | None = None) -> Subject:
+        return self.adopt([self.open_model(entry)], [entry], on)[0]
 
-    def load(self, entry: ModelEntry, baseline: Subject | None = None, on: Split | None = None) -> Subject:
-        return self.adopt(self.open_model(entry), entry, baseline, on)
+    def load_written(self, entry: ModelEntry, parents: list[Subject]) -> Subject:
+        model = self.open_model(entry)
+        subject = self._agreed([model], lambda: [settle(model, entry, self._splits(), self.settings, parents, True)])[0]
+        return replace(subject, entry=entry)
 
 
 def _check_outside_data(outputs: list[Path], settings: Settings) -> None:
@@ -112,8 +118,7 @@ def start(
         folder = settings.out or default_folder(name)
         _check_outside_data([folder], settings)
         folder = folder if ranks.leads else Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        workspace = Workspace(folder, named_by_user=bool(settings.out) or not ranks.leads)
-        stack.callback(workspace.discard)
+        workspace = stack.enter_context(open_workspace(folder, bool(settings.out) or not ranks.leads, settings.force))
         inputs = [path for path in (settings.data, settings.labels, settings.train) if path]
         protect(inputs, workspace.targets)
         images = Images(splits or load_splits(settings.data or Path(), settings), settings)

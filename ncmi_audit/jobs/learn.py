@@ -18,6 +18,7 @@ from ncmi_audit.jobs.written import reload, staged_path
 from ncmi_audit.settings import Compression, Settings, Training
 from ncmi_audit.subject.fresh import fresh_subject
 from ncmi_audit.subject.subject import Subject
+from ncmi_audit.training.checkpoint import Checkpoint
 from ncmi_audit.training.loop import Course, Trainer
 from ncmi_audit.training.objective import Teacher
 from ncmi_audit.training.plan import Start, images_needed
@@ -67,11 +68,13 @@ def train_network(job: Job, network: nn.Module, head: nn.Linear | None, course: 
     parts = (
         course.settings.model_dump_json(include=fields),
         [(s.entry.source, s.recipe, [file_record(path).sha256 for path in s.model.facts.files]) for s in subjects],
-        (len(job.training), job.ranks.count, course.pixels.split.ids, course.pixels.split.labels.tobytes()),
+        (len(job.training), job.ranks.count),
     )
+    split = course.pixels.split
+    images = hashlib.sha256(repr((job.images.training_digest, split.ids, split.labels.tobytes())).encode()).hexdigest()
     checkpoint = job.workspace.checkpoints / f"{hashlib.sha256(repr(parts).encode()).hexdigest()[:16]}.pt"
     job.checkpoints.append(checkpoint)
-    job.training.append(Trainer(network, head, course, checkpoint).run())
+    job.training.append(Trainer(network, head, course, Checkpoint(checkpoint, images)).run())
 
 
 def _train_and_reload(

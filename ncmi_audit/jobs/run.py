@@ -1,10 +1,44 @@
 """`run`: audit models as they are."""
 
 from ncmi_audit.errors import AuditError
-from ncmi_audit.jobs.job import model_name, model_names, start
+from ncmi_audit.jobs.job import Job, model_name, model_names, start
 from ncmi_audit.jobs.sign_off import Outcome, sign_off
+from ncmi_audit.record import Finding
 from ncmi_audit.settings import Settings
 from ncmi_audit.subject.subject import Subject
+from ncmi_audit.subject.together import needs_other_inputs
+
+
+def _check_saved_outputs(job: Job, subjects: list[Subject]) -> None:
+    """Saved logits are found by file name, which says nothing of the split."""
+    saved = next((subject for subject in subjects if not subject.takes_images), None)
+    audited, *others = job.images.splits.values()
+    if saved and (shared := set(audited.ids) & {name for split in others for name in split.ids}):
+        raise AuditError(
+            f"Several splits hold a file named {min(shared)}, so a row of {saved.entry.source} could be either's.",
+            "Point --data at the one split that the logits are of.",
+        )
+
+
+def _check_fed_alike(job: Job, subjects: list[Subject]) -> list[Finding]:
+    """A candidate that needs other inputs than the baseline would score well here, and fail in its place."""
+    first, findings = subjects[0], []
+    for other in subjects[1:]:
+        pairs = ((other, first), (first, other))
+        if not any(needs_other_inputs(*pair, job.images.audited, job.settings.seed) for pair in pairs):
+            continue
+        detail = (
+            f"{first.name} does best with {first.recipe.describe()}, and {other.name} with {other.recipe.describe()}."
+        )
+        remedy = (
+            "State what your serving code does, with --mean and --std or for each model in a [[models]] table of "
+            "the config."
+        )
+        if job.settings.gated:
+            raise AuditError(f"These models need different preprocessing, and it was not stated. {detail}", remedy)
+        title = f"The preprocessing of {other.name} differs from the first model's"
+        findings.append(Finding(level="warning", title=title, detail=detail, action=remedy))
+    return findings
 
 
 def run(settings: Settings, command: str) -> Outcome | None:
@@ -14,8 +48,9 @@ def run(settings: Settings, command: str) -> Outcome | None:
         job.images.keep = len(entries) > 1 or len(job.images.splits) > 1
         models = list(map(job.open_model, entries))
         job.images.fix()
-        subjects: list[Subject] = []
-        for model, entry, name in zip(models, entries, model_names(entries), strict=True):
-            subjects.append(job.adopt(model, entry, subjects[0] if subjects else None))
-            subjects[-1].name = name
+        subjects = job.adopt(models, entries)
+        for subject, name in zip(subjects, model_names(entries), strict=True):
+            subject.name = name
+        _check_saved_outputs(job, subjects)
+        job.findings += job.ranks.decide(lambda: _check_fed_alike(job, subjects))
         return sign_off(job, subjects)

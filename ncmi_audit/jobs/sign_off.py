@@ -2,6 +2,7 @@
 
 import hashlib
 import platform
+import shutil
 import sys
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,14 +13,15 @@ from pathlib import Path
 import numpy as np
 
 from ncmi_audit.analysis import correlations, findings, gates
-from ncmi_audit.analysis.comparison import compare
+from ncmi_audit.analysis.comparison import compare, drops_by_class, tightness
 from ncmi_audit.analysis.probing import Probed, probe_subset, run_probes
 from ncmi_audit.analysis.verdicts import conclude
 from ncmi_audit.devices import describe_device
+from ncmi_audit.files import replacing
 from ncmi_audit.jobs.job import Job
 from ncmi_audit.jobs.samples_csv import write_samples
-from ncmi_audit.jobs.workspace import PAGE, RECORD, SAMPLES, place_file
-from ncmi_audit.record import Audit, FileRecord, ModelRecord
+from ncmi_audit.jobs.workspace import PAGE, RECORD, SAMPLES
+from ncmi_audit.record import Audit, FileRecord, Gate, ModelRecord
 from ncmi_audit.report.page import render
 from ncmi_audit.scoring.describe import describe
 from ncmi_audit.scoring.scorer import Scored, score
@@ -70,7 +72,7 @@ def _model_record(job: Job, by_split: dict[str, Scored], probed: Probed, last: b
         preprocessing=subject.preprocessing,
         class_map=subject.class_map,
         splits=splits,
-        probes=probed.records(),
+        probes=probed.records(scored.labels),
         correlations=correlations.within_model(scores, scored, probed),
         findings=[
             *weaknesses,
@@ -80,14 +82,38 @@ def _model_record(job: Job, by_split: dict[str, Scored], probed: Probed, last: b
     )
 
 
-def _hold_against_first(job: Job, models: list[ModelRecord], scored: list[Scored]) -> None:
+def _hold_against_first(models: list[ModelRecord], scored: list[Scored], split: str) -> None:
     for model, own in zip(models[1:], scored[1:], strict=True):
         model.comparison = compare(scored[0], own)
-    if len(models) > 1 or job.settings.max_latency_ms:
-        timed = [(model, own.subject) for model, own in zip(models, scored, strict=True) if own.subject.takes_images]
-        times = latencies([subject.model.bare_call(subject.example) for _, subject in timed])
-        for (model, _), time in zip(timed, times, strict=True):
-            model.latency_ms = time
+        model.comparison.tighter = tightness(models[0].splits[split], model.splits[split], scored[0], own)
+
+
+def _time(models: list[ModelRecord], subjects: list[Subject]) -> None:
+    timed = [(model, subject) for model, subject in zip(models, subjects, strict=True) if subject.takes_images]
+    times = latencies([subject.model.bare_call(subject.example) for _, subject in timed])
+    for (model, _), time in zip(timed, times, strict=True):
+        model.latency_ms = time
+
+
+def _judge(job: Job, models: list[ModelRecord], scored: list[Scored]) -> list[Gate]:
+    """`run` gates each model after the first; a job that makes a model gates that one alone."""
+    images, made = job.images, job.kind != "run"
+    results = range(len(models) - 1 if made else min(1, len(models) - 1), len(models))
+    evidence = (
+        gates.Evidence(
+            model=models[place],
+            scores=models[place].splits[images.sign_off],
+            data=images.records()[images.sign_off],
+            output_names=scored[place].subject.output_names,
+            drops=drops_by_class(scored[0], scored[place]) if place else None,
+            made=made,
+            must_not_be_worse=job.kind == "finetune",
+            may_loosen=job.settings.loss == "mcmi",
+            advice=job.advice,
+        )
+        for place in results
+    )
+    return [gate for each in evidence for gate in gates.judge(each, job.settings)]
 
 
 def _deliver(job: Job, audit: Audit) -> Path | None:
@@ -102,8 +128,8 @@ def _deliver(job: Job, audit: Audit) -> Path | None:
     return leaving
 
 
-def sign_off(job: Job, subjects: list[Subject]) -> Outcome | None:
-    """None on every rank but the leader."""
+def sign_off(job: Job, subjects: list[Subject], float_graph: Subject | None = None) -> Outcome | None:
+    """None on every rank but the leader. `float_graph` stands in for the first model in size, MACs and latency."""
     images, workspace, settings = job.images, job.workspace, job.settings
     outputs = [
         {
@@ -119,7 +145,12 @@ def sign_off(job: Job, subjects: list[Subject]) -> Outcome | None:
     indices = probe_subset(subjects, images.audited.labels, settings) if job.probes else np.empty(0, int)
     probed = [run_probes(job.probes, own, indices, subjects[0], settings) for own in scored]
     models = [_model_record(job, own, probes, own is outputs[-1]) for own, probes in zip(outputs, probed, strict=True)]
-    _hold_against_first(job, models, scored)
+    _hold_against_first(models, scored, images.sign_off)
+    if float_graph:
+        models[0].size_bytes = sum(path.stat().st_size for path in float_graph.model.facts.files)
+        models[0].macs, models[0].costs_of = float_graph.macs, "the original's float ONNX graph, run in the same way"
+    if len(models) > 1 or settings.max_latency_ms:
+        _time(models, [float_graph or subjects[0], *subjects[1:]])
     audit = Audit(
         kind=job.kind,
         created=datetime.now(UTC).isoformat(timespec="milliseconds"),
@@ -133,7 +164,7 @@ def sign_off(job: Job, subjects: list[Subject]) -> Outcome | None:
         models=models,
         findings=job.findings + images.findings,
         correlations=correlations.across_models(models, images.sign_off),
-        gates=gates.judge(models, images.sign_off, settings),
+        gates=_judge(job, models, scored),
         training=job.training,
         compression=job.compression,
     )
@@ -150,8 +181,8 @@ def sign_off(job: Job, subjects: list[Subject]) -> Outcome | None:
     (workspace.staging / RECORD).write_text(stored, encoding="utf-8")
     (workspace.staging / PAGE).write_text(render(Audit.model_validate_json(stored)), encoding="utf-8")
     if leaving and settings.output:
-        place_file(leaving, settings.output)
-        leaving.unlink()
+        with replacing(settings.output) as path:
+            shutil.move(leaving, path)
     workspace.publish()
     for checkpoint in job.checkpoints:
         checkpoint.unlink(missing_ok=True)

@@ -1,18 +1,25 @@
 """The output folder. Everything is written beside it and moved in at the end, so that none is ever half-written."""
 
+import mmap
 import os
 import re
-import shutil
-import uuid
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
 
 from ncmi_audit.errors import AuditError
+from ncmi_audit.files import clear_abandoned, scratch_folder
 
 REPORTS = Path("reports")
 RECORD, PAGE, SAMPLES = "audit.json", "report.html", "samples.csv"
+_CHECKPOINTS = ".checkpoints"
+_SIGNATURES = {
+    RECORD: rb'\A\s*\{\s*"schema_version"',
+    PAGE: rb": ncmi-audit</title>",
+    SAMPLES: rb"\A\xef\xbb\xbfmodel,split,file,label,",
+}
+_MODEL_SIGNATURE = rb'\{\\?"version\\?": \d+, \\?"arch\\?": '  # our metadata, as each format stores it
 
 
 def default_folder(name: str) -> Path:
@@ -30,34 +37,40 @@ def claim(folder: Path) -> Path:
         candidate = folder.with_name(f"{folder.name}-{count}")
 
 
-def _scratch_name(folder: Path) -> Path:
-    return folder / f".ncmi-audit-{uuid.uuid4().hex[:12]}"
-
-
 def _nearest_existing(path: Path) -> Path:
     return next(place for place in (path.absolute(), *path.absolute().parents) if place.exists())
 
 
-def place_file(source: Path, target: Path) -> None:
-    """Copy so that `target` is at every moment either what it was or complete."""
-    target.parent.mkdir(parents=True, exist_ok=True)
-    partial = _scratch_name(target.parent)
-    try:
-        shutil.copyfile(source, partial)
-        partial.replace(target)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def check_writable(path: Path) -> None:
+def _check_writable(path: Path) -> None:
     """By trying: permission bits say nothing of a read-only disk."""
     try:
-        (trial := _scratch_name(_nearest_existing(path.parent))).touch()
-        trial.unlink()
         if path.is_dir():
             raise OSError(0, "It is a folder")
+        if not (parent := _nearest_existing(path.parent)).is_dir():
+            raise OSError(0, f"{parent.name} is not a folder")
+        with scratch_folder(parent):
+            pass
     except OSError as error:
         raise AuditError(f"{path} cannot be written: {error.strerror}.", "Choose another --out or --output.") from None
+
+
+def _written_by_us(path: Path) -> bool:
+    with (
+        suppress(OSError, ValueError),  # an empty file cannot be mapped
+        path.open("rb") as file,
+        mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content,
+    ):
+        return bool(re.search(_SIGNATURES.get(path.name, _MODEL_SIGNATURE), content))
+    return False
+
+
+def check_replaceable(path: Path, force: bool) -> None:
+    _check_writable(path)
+    if os.path.lexists(path) and not (force or _written_by_us(path)):
+        raise AuditError(
+            f"{path} exists, and is not from an earlier audit: ncmi-audit did not write it.",
+            "Choose another --out or --output, or pass --force to replace it.",
+        )
 
 
 def protect(inputs: Iterable[Path], outputs: Iterable[Path]) -> None:
@@ -70,32 +83,20 @@ def protect(inputs: Iterable[Path], outputs: Iterable[Path]) -> None:
 
 
 class Workspace:
-    def __init__(self, folder: Path, named_by_user: bool) -> None:
-        self.folder, self._named_by_user, self._claimed = folder, named_by_user, False
-        self.targets = [folder / name for name in (RECORD, PAGE, SAMPLES)]
-        for target in self.targets:
-            self.check_free(target)
-        self.staging = _scratch_name(_nearest_existing(folder if named_by_user else folder.parent))
-        self.checkpoints = (folder if named_by_user and folder.exists() else folder.parent) / ".checkpoints"
-        self.scratch = self.staging / ".scratch"  # for what is not published
-        self.scratch.mkdir(parents=True)
+    """Use `open_workspace`. Files in `staging` are published; `scratch` is for those that are not."""
 
-    def check_free(self, path: Path) -> None:
-        check_writable(path)
-        if self._named_by_user and path.exists() and not self._holds_an_audit():
-            raise AuditError(f"{path} exists, and is not from an earlier audit.", "Choose another --out.")
-
-    def _holds_an_audit(self) -> bool:
-        with suppress(OSError), (self.folder / RECORD).open("rb") as file:
-            return b'"schema_version"' in file.read(100)
-        return False
+    def __init__(self, folder: Path, named_by_user: bool, temporary: Path) -> None:
+        self.folder, self.named_by_user, self.claimed = folder, named_by_user, False
+        self.targets = [folder / name for name in _SIGNATURES]
+        self.checkpoints = (folder if named_by_user and folder.exists() else folder.parent) / _CHECKPOINTS
+        self.scratch, self.staging = temporary, temporary / "staging"
+        self.staging.mkdir()
 
     def settle_name(self) -> None:
-        if not self._named_by_user:
-            self.folder, self._claimed = claim(self.folder), True
+        if not self.named_by_user:
+            self.folder, self.claimed = claim(self.folder), True
 
     def publish(self) -> None:
-        shutil.rmtree(self.scratch, ignore_errors=True)
         self.folder.parent.mkdir(parents=True, exist_ok=True)
         if not self.folder.exists():
             self.staging.rename(self.folder)
@@ -103,7 +104,19 @@ class Workspace:
         for name in sorted(os.listdir(self.staging), key=RECORD.__eq__):  # noqa: PTH208
             (self.staging / name).replace(self.folder / name)
 
-    def discard(self) -> None:
-        shutil.rmtree(self.staging, ignore_errors=True)
-        if self._claimed and not any(self.folder.iterdir()):
-            self.folder.rmdir()
+
+@contextmanager
+def open_workspace(folder: Path, named_by_user: bool, force: bool = False) -> Iterator[Workspace]:
+    """Refuses a folder that is not safe to write, and clears what killed jobs left around it."""
+    for name in _SIGNATURES:
+        check_replaceable(folder / name, force or not named_by_user)
+    for place in {Path(), REPORTS, folder, *folder.parents}:
+        clear_abandoned(place)
+        clear_abandoned(place / _CHECKPOINTS)
+    with scratch_folder(_nearest_existing(folder if named_by_user else folder.parent)) as temporary:
+        workspace = Workspace(folder, named_by_user, temporary)
+        try:
+            yield workspace
+        finally:
+            if workspace.claimed and not any(workspace.folder.iterdir()):
+                workspace.folder.rmdir()

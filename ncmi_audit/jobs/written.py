@@ -4,7 +4,7 @@ from pathlib import Path
 
 from ncmi_audit.errors import AuditError, listing
 from ncmi_audit.jobs.job import Job
-from ncmi_audit.jobs.workspace import check_writable, protect
+from ncmi_audit.jobs.workspace import check_replaceable, protect
 from ncmi_audit.settings import ModelEntry
 from ncmi_audit.subject.subject import Subject
 
@@ -20,10 +20,10 @@ def staged_path(job: Job, stem: str, suffixes: tuple[str, ...], control: bool = 
     # A model that fails its gate stays in the report's folder, and must not land on --output there.
     if control or (output and output.resolve() == (job.workspace.folder / name).resolve()):
         name = f"{Path(name).stem}-{'control' if control else 'candidate'}{Path(name).suffix}"
-    if output and job.ranks.leads:
-        check_writable(output)
     protect(job.inputs, [job.workspace.folder / name, *filter(None, [output])])
-    job.workspace.check_free(job.workspace.folder / name)
+    if output and job.ranks.leads:
+        check_replaceable(output, job.settings.force)
+    check_replaceable(job.workspace.folder / name, job.settings.force or not job.workspace.named_by_user)
     return job.workspace.staging / name
 
 
@@ -37,4 +37,4 @@ def reload(job: Job, path: Path, original: Subject, baseline: Subject | None) ->
         arch=given.arch if same_format else None,
         output_name=given.output_name if same_format else None,
     )
-    return job.load(entry, baseline)
+    return job.load_written(entry, [baseline] if baseline else [])

@@ -51,8 +51,8 @@ def correlate(predictor: str, x: np.ndarray, y: np.ndarray) -> Coefficients | No
     pearson, spearman = float(np.corrcoef(x, y)[0, 1]), float(np.corrcoef(ranks(x), ranks(y))[0, 1])
 
     def interval(r: float, variance: float) -> tuple[float, float]:
-        # A perfect coefficient from n points is held to the nearest imperfect ranking, or its interval would vanish.
-        most = 1 - 12 / (len(x) ** 3 - len(x))
+        # A perfect coefficient from n points is held halfway to the next best ranking, or its interval would vanish.
+        most = 1 - 6 / (len(x) ** 3 - len(x))
         z = math.atanh(math.copysign(most, r) if abs(r) > 1 - 1e-12 else r)
         half = Z95 * math.sqrt(variance / (len(x) - 3))
         return min(r, math.tanh(z - half)), max(r, math.tanh(z + half))

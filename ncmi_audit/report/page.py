@@ -19,7 +19,13 @@ MEASURES: list[tuple[str, str, Format, str]] = [
     ("expected_error", "Expected error", "percent", "The error if the answer were drawn from the probabilities."),
     ("cross_entropy", "Cross-entropy", "number", "Mean surprise at the label, in nats. It bounds the expected error."),
     ("error_bound", "Outputs × cross-entropy", "number", "A bound on top-1 error; above 1 it says nothing."),
-    ("ncmi", "NCMI", "number", "CMI over Γ. Lower is better, but only if error is no higher."),
+    (
+        "ncmi",
+        "NCMI",
+        "number",
+        "CMI over Γ. Lower is better, but only if error is no higher. "
+        "It reads low on few images; the interval is for unlimited ones.",
+    ),
     ("cmi", "CMI", "number", "How far outputs scatter around their class's centroid. Lower is tighter."),
     ("cmi_bias", "CMI's small-sample bias", "number", "About how far CMI reads below its value on unlimited images."),
     ("gamma", "Γ", "number", "How far the classes lie apart, with log-probabilities floored at −10."),

@@ -66,26 +66,15 @@ def better_usual_recipe(trials: Trials, chosen: Entrant, usual: list[Recipe]) ->
     )
 
 
-def choose(trials: Trials, subjects: list[Subject], inherited: Subject | None, stated: bool, ordered: bool) -> Entrant:
-    """`inherited` is the subject that is fed as the first model is; `stated` says that nothing had to be guessed."""
-    entrants = [Entrant(subject, index) for subject in subjects for index in range(len(trials.maps))]
-    chosen = trials.race(entrants)
-    if inherited:
-        # A copy of the first model must be judged on the same inputs, unless they plainly are not its own.
-        heir = trials.race([entrant for entrant in entrants if entrant.subject is inherited])
-        size = trials.seen(inherited)
-        better = (
-            trials.behind(heir, chosen, size)
-            and trials.correct(chosen, size).mean() > trials.correct(heir, size).mean()
-        )
-        if not better or trials.near_chance(chosen):
-            chosen = heir
+def choose(trials: Trials, subjects: list[Subject], stated: bool, ordered: bool) -> Entrant:
+    """`stated` says that no recipe had to be guessed."""
+    chosen = trials.race(trials.entrants(subjects))
     lost = trials.near_chance(chosen)
     rivals = [Entrant(s, chosen.mapping) for s in subjects if s is not chosen.subject]
     if not lost:  # only recipes that have predicted no worse can hide a better order
         rivals = [r for r in rivals if trials.correct(r, FIRST).mean() >= trials.correct(chosen, FIRST).mean()]
-    _refuse_permutation(trials, chosen, rivals, lost, stated or inherited is not None)
-    if lost and not (stated or inherited):
+    _refuse_permutation(trials, chosen, rivals, lost, stated)
+    if lost and not stated:
         raise AuditError(
             f"{chosen.subject.entry.source} is near chance on this data under each of {len(subjects)} usual ways of "
             f"preprocessing (at best {1 - trials.trial(chosen).error:.0%} right), so its own is not among them, or "

@@ -1,5 +1,6 @@
 """Settle preprocessing and class mapping once, before scoring: by what is stated, else by evidence, else not at all."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -23,7 +24,6 @@ from ncmi_audit.subject.recipe import Recipe, as_flags, recipes
 from ncmi_audit.subject.subject import ModelFailure, Subject
 from ncmi_audit.subject.trials import FIRST, Entrant, Trials
 
-BASELINE = "the first model"
 _THUMBNAILS = Recipe(Geometry((48, 48)))
 
 
@@ -115,7 +115,7 @@ def _read_outputs(subject: Subject, split: Split, stated: str | None) -> tuple[i
 
 
 def _inherited(baseline: Subject, model: Model, stated: dict[str, Any], candidates: list[Recipe]) -> Recipe | None:
-    """The first model's recipe, as far as this model can take it."""
+    """Another model's recipe, as far as this model can take it."""
     shape = baseline.recipe.geometry
     fitting = [recipe for recipe in candidates if recipe.geometry.grey == shape.grey]
     if not (fitting and baseline.takes_images) or "mean" in stated or model.facts.input_range:
@@ -124,8 +124,17 @@ def _inherited(baseline: Subject, model: Model, stated: dict[str, Any], candidat
     return replace(baseline.recipe, geometry=shape if same_size else fitting[0].geometry, layout=fitting[0].layout)
 
 
+def _parent(trials: Trials, fed_as: dict[Subject, Subject], own: list[Subject]) -> Subject | None:
+    """The model that this one is a copy of. One that works under no recipe is taken for a broken copy."""
+    if copied := next((other for other, subject in fed_as.items() if trials.copies(subject, other)), None):
+        return copied
+    if fed_as and trials.near_chance(trials.race(trials.entrants(own))):
+        return min(fed_as, key=lambda other: trials.losses(Entrant(fed_as[other], 0), FIRST).mean())
+    return None
+
+
 def _class_maps(
-    splits: list[Split], outputs: int, names: list[str] | Path | None, origin: str, baseline: Subject | None
+    splits: list[Split], outputs: int, names: list[str] | Path | None, origin: str, others: Sequence[Subject]
 ) -> tuple[list[ClassMap], list[str] | None]:
     """The candidates, and the model's names for its outputs."""
     split, classes = splits[0], list(dict.fromkeys(name for each in splits for name in each.classes))
@@ -133,14 +142,15 @@ def _class_maps(
     limits.check_table(len(present), outputs)
     if isinstance(names, Path):
         names, origin = read_class_list(names, outputs, classes), str(names)
-    if not baseline or baseline.outputs != outputs or informative(names):
+    alike = next((other for other in others if other.outputs == outputs), None)
+    if not alike or informative(names):
         return class_maps(classes, present, split.ordered, outputs, names, origin), names
-    maps = [ClassMap(method="as for the first model", outputs=baseline.class_map.outputs)]
-    with suppress(AuditError):  # the first model's map then stands alone
+    maps = [ClassMap(method=f"as for {alike.entry.source}", outputs=alike.class_map.outputs)]
+    with suppress(AuditError):  # the other model's map then stands alone
         maps += [
             m for m in class_maps(classes, present, split.ordered, outputs, None, "") if m.outputs != maps[0].outputs
         ]
-    return maps, baseline.output_names
+    return maps, alike.output_names
 
 
 def _account(
@@ -167,35 +177,40 @@ def settle(
     entry: ModelEntry,
     splits: list[Split],
     settings: Settings,
-    baseline: Subject | None = None,
+    others: Sequence[Subject] = (),
     ours: bool = False,
 ) -> Subject:
-    """`splits[0]` gives the evidence; the others add their class names. A model that is `ours` is not doubted."""
+    """`splits[0]` gives the evidence, and the rest add their class names. A copy of one of the `others` is fed as
+    that one is. A model that is `ours` is not doubted."""
     split = splits[0]
     stated, origins = stated_settings(model, entry, split, settings)
     blank = Subject(model, _THUMBNAILS, entry)
-    subjects, inherited, pictures = [blank], None, []
+    subjects, candidates, pictures = [blank], [blank.recipe], []
+    inherited: dict[Subject, Recipe] = {}
     if blank.takes_images:
         pictures = sample_pictures(split, settings.seed)
         candidates = recipes(model.facts, stated, pictures)
-        inherited = _inherited(baseline, model, stated, candidates) if baseline else None
-        subjects = _runnable(blank, list(dict.fromkeys(filter(None, [inherited, *candidates]))), split)
+        inherited = {other: recipe for other in others if (recipe := _inherited(other, model, stated, candidates))}
+        subjects = _runnable(blank, list(dict.fromkeys([*candidates, *inherited.values()])), split)
     outputs, probabilities = _read_outputs(subjects[0], split, stated.get("outputs"))
     subjects = [
         replace(s, outputs=outputs, probabilities=probabilities, batch_size=settings.batch_size or 0) for s in subjects
     ]
-    maps, names = _class_maps(splits, outputs, stated.get("classes"), origins.get("classes", ""), baseline)
+    maps, names = _class_maps(splits, outputs, stated.get("classes"), origins.get("classes", ""), others)
 
     trials = Trials(split, maps, settings.seed)
-    heir = next((subject for subject in subjects if subject.recipe == inherited), None)
-    known = "mean" in stated or not blank.takes_images or bool(model.facts.input_range)
-    if heir and baseline and trials.copies(heir, baseline):
-        subjects = [heir]
-    chosen = Entrant(subjects[0], 0) if ours else choose(trials, subjects, heir, known, split.ordered or bool(baseline))
+    fed_as = {other: s for other, recipe in inherited.items() for s in subjects if s.recipe == recipe}
+    own = [subject for subject in subjects if subject.recipe in candidates] or subjects
+    parent = _parent(trials, fed_as, own)
+    subjects = [fed_as[parent]] if parent else own
+    known = "mean" in stated or not blank.takes_images or bool(model.facts.input_range) or bool(parent)
+    chosen = Entrant(subjects[0], 0) if ours else choose(trials, subjects, known, split.ordered or bool(others))
     subject = chosen.subject
     subject.class_map, subject.findings = maps[chosen.mapping], list(model.facts.findings)
     subject.output_names = output_names(subject.class_map, outputs, names)
-    subject.preprocessing = _account(trials, chosen, subjects, origins, BASELINE if subject is heir else DETECTED)
+    subject.preprocessing = _account(
+        trials, chosen, subjects, origins, f"as for {parent.entry.source}" if parent else DETECTED
+    )
     if not subject.takes_images:
         return subject
     geometry = subject.recipe.geometry
@@ -207,16 +222,16 @@ def settle(
         facts = replace(model.facts, channels=1 if geometry.grey else 3)
         usual = recipes(facts, free | {"size": geometry.size}, pictures[:FIRST])
         subject.findings += filter(None, [better_usual_recipe(trials, chosen, usual)])
-    elif subject is not heir and not known:
-        subject.findings.append(_detected(subject, differs=heir is not None))
+    elif not known:
+        subject.findings.append(_detected(subject))
     return subject
 
 
-def _detected(subject: Subject, differs: bool) -> Finding:
+def _detected(subject: Subject) -> Finding:
     assert subject.preprocessing
     return Finding(
-        level="warning" if differs else "note",
-        title="Preprocessing differs from the first model's" if differs else "Preprocessing was worked out, not stated",
+        level="note",
+        title="Preprocessing was worked out, not stated",
         detail=f"Of the usual recipes, {subject.recipe.describe()} gave the lowest cross-entropy on a sample of the "
         "audited images. The best recipe may not be the deployed one.",
         action=f"Check it against your serving code, and pin it with: {subject.preprocessing.flags}",

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ncmi_audit.contracts import Model, SavedOutputs, Split
-from ncmi_audit.data.pixels import Indices, Pixels, batched
+from ncmi_audit.data.pixels import Indices, Pixels, batched, unit_pixels
 from ncmi_audit.data.user_code import user_preprocessing
 from ncmi_audit.devices import out_of_memory
 from ncmi_audit.errors import AuditError, Unsupported, brief
@@ -147,7 +147,3 @@ class Subject:
                 settings["interpolation"],
             )  # that is the function's work, and a file may not name code
         return Preparation(**settings, classes=self.output_names)
-
-
-def unit_pixels(images: Tensor) -> Tensor:
-    return images / 255 if images.dtype == torch.uint8 else images

@@ -45,6 +45,9 @@ class Trials:
             size *= 2
         yield most
 
+    def entrants(self, subjects: list[Subject]) -> list[Entrant]:
+        return [Entrant(subject, index) for subject in subjects for index in range(len(self.maps))]
+
     def seen(self, subject: Subject) -> int:
         return len(self._predicted.get(subject, ()))
 

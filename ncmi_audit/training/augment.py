@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ncmi_audit.data.pixels import unit_pixels
 from ncmi_audit.errors import AuditError, listing
-from ncmi_audit.subject.subject import unit_pixels
 
 _SMALL_SIDE = 96
 

@@ -3,8 +3,6 @@
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -15,12 +13,13 @@ from ncmi_audit.contracts import Loss, LossContext
 from ncmi_audit.data.pixels import Pixels, batched
 from ncmi_audit.data.sampling import balanced_subset
 from ncmi_audit.distributed import Ranks
-from ncmi_audit.errors import AuditError
+from ncmi_audit.errors import AuditError, Diverged
 from ncmi_audit.progress import say, track
 from ncmi_audit.record import Epoch, TrainingRecord
 from ncmi_audit.settings import Settings
 from ncmi_audit.subject.subject import Subject
 from ncmi_audit.training import augment
+from ncmi_audit.training.checkpoint import Checkpoint
 from ncmi_audit.training.monitor import Monitor
 from ncmi_audit.training.objective import Objective, Teacher
 from ncmi_audit.training.plan import Start, make_plan
@@ -45,7 +44,7 @@ class Course:
 
 
 class Trainer:
-    def __init__(self, network: nn.Module, head: nn.Linear | None, course: Course, checkpoint: Path) -> None:
+    def __init__(self, network: nn.Module, head: nn.Linear | None, course: Course, checkpoint: Checkpoint) -> None:
         self.course, self.checkpoint = course, checkpoint
         settings, device = course.settings, course.device
         self.labels = course.student.labels(course.pixels.split)
@@ -131,8 +130,8 @@ class Trainer:
                 torch._foreach_lerp_(self.average, self.weights, 2 / (self.done + 1))  # later steps count for more
         return value.detach()
 
-    def _diverged(self, symptom: str) -> AuditError:
-        return AuditError(
+    def _diverged(self, symptom: str) -> Diverged:
+        return Diverged(
             f"Training diverged by step {self.done} of {self.plan.steps}: {symptom}. The peak learning rate is "
             f"{self.plan.lr:g} and the loss is {self.course.settings.loss}.",
             "Lower --lr, or the loss's weights (--lam, --beta).",
@@ -162,19 +161,10 @@ class Trainer:
             "done": self.done,
             "history": [epoch.model_dump() for epoch in self.history],
         }
-        path = self.checkpoint
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.with_suffix(".partial").open("wb") as file:
-            torch.save(state, file)
-        path.with_suffix(".partial").replace(path)
+        self.checkpoint.save(state)
 
     def _resume(self) -> None:
-        path = self.checkpoint
-        state: dict[str, Any] | None = self.course.ranks.decide(
-            lambda: torch.load(path, "cpu", weights_only=True) if path.exists() else None
-        )
-        if state is None:
-            say(f"No checkpoint of {self.course.name} matches these settings, so it starts from the beginning.")
+        if (state := self.course.ranks.decide(lambda: self.checkpoint.load(self.course.name))) is None:
             return
         self.objective.load_state_dict(state["objective"])
         self.optimizer.load_state_dict(state["optimizer"])

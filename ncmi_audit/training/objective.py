@@ -4,8 +4,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ncmi_audit.data.pixels import unit_pixels
 from ncmi_audit.settings import Training
-from ncmi_audit.subject.subject import Subject, unit_pixels
+from ncmi_audit.subject.subject import Subject
 from ncmi_audit.training.cmic import divergence
 
 

@@ -33,9 +33,10 @@ def test_the_comparison_is_paired(world, weak):
 
 
 def test_max_drop_compares_the_estimate_and_says_when_it_cannot_tell(world, weak):
-    drop = -100 * run(world.model, weak, data=world.val, max_drop=100, **STATED).model["comparison"]["change"]
-    assert "too few to tell" in run(world.model, weak, data=world.val, max_drop=drop, **STATED).output
-    assert "FAILED" in run(world.model, weak, data=world.val, max_drop=drop - 0.1, status=3, **STATED).output
+    flags = {"data": world.val, "max_class_drop": 100, **STATED}
+    drop = -100 * run(world.model, weak, **flags).model["comparison"]["change"]
+    assert "too few to tell" in run(world.model, weak, max_drop=drop, **flags).output
+    assert "FAILED" in run(world.model, weak, max_drop=drop - 0.1, status=3, **flags).output
 
 
 @pytest.mark.parametrize(
@@ -103,6 +104,14 @@ def test_a_few_points_on_a_line_are_not_called_unrelated():
     x = [0.019, 0.026, 0.035, 0.046, 0.06]
     assert "goes strongly" in relate("models", "error", [0.03, 0.05, 0.09, 0.16, 0.24], x, x).reading
     assert "no clear link" in relate("models", "error", [0.1, 0.2, 0.05, 0.2, 0.1], x, x).reading
+
+
+def test_independent_skewed_points_are_called_linked_one_time_in_twenty():
+    random, linked = np.random.default_rng(0), []
+    for points in (5, 6, 8, 12, 30, 100):
+        draws = random.lognormal(0, 1.2, (500, 2, points))
+        linked += [" goes " in relate("classes", "error", y, x, x).reading for x, y in draws]
+    assert np.mean(linked) <= 0.05
 
 
 def test_a_small_subset_takes_handfuls_of_fewer_classes():

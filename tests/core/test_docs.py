@@ -76,5 +76,7 @@ def test_the_architecture_page_names_every_part():
 def test_the_published_configs_train_for_a_few_steps(config):
     write_folder(Path("data/train"), *draw(2, 1, 2))
     write_folder(Path("data/val"), *draw(2, 2, 2))
-    report = job("train", config=ROOT / "configs" / config, data="data", epochs=1, train_batch_size=2, lr=1e-4)
+    report = job(
+        "train", config=ROOT / "configs" / config, data="data", epochs=1, train_batch_size=2, lr=1e-4, status=None
+    )
     assert report.json["training"][0]["steps"] == 2 and [c["name"] for c in report.scores["classes"]] == NAMES[:2]

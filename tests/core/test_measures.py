@@ -9,6 +9,7 @@ from ncmi_audit import AuditError, NCMIAccumulator
 from ncmi_audit.measures import statistics
 from ncmi_audit.measures.accumulator import measure
 from ncmi_audit.measures.calibration import calibration_error, fit_temperature
+from ncmi_audit.measures.class_drops import class_drops
 from ncmi_audit.measures.per_sample import examine, ncmi_interval
 from tests.support.oracle import oracle
 from tests.support.properties import seeded
@@ -90,15 +91,40 @@ def looked_at(logits, labels):
     return sums.compute(), examine([(logits, torch.as_tensor(labels))], sums, len(labels))
 
 
-def test_the_ncmi_interval_covers_the_truth_about_95_times_in_100():
-    random = np.random.default_rng(0)
-    everyone = random.integers(4, size=400_000)
-    true, hits = measure(simulated(random, everyone, 4), torch.from_numpy(everyone)).ncmi, []
-    for _ in range(300):
-        labels = random.integers(4, size=600)
-        low, high = ncmi_interval(*looked_at(simulated(random, labels, 4), labels))
-        hits.append(low <= true <= high)
-    assert 0.91 <= np.mean(hits) <= 0.985
+@pytest.mark.parametrize(("classes", "size"), [(2, 5), (2, 100), (10, 5), (10, 25), (100, 5), (100, 25)])
+def test_the_ncmi_interval_covers_the_value_on_unlimited_images(classes, size):
+    random, everyone = np.random.default_rng(0), np.arange(100_000) % classes
+    true = measure(simulated(random, everyone, classes), torch.from_numpy(everyone)).ncmi
+    labels, trials = everyone[: classes * size], 150 if classes < 100 else 30
+    low, high = np.transpose(
+        [ncmi_interval(*looked_at(simulated(random, labels, classes), labels)) for _ in range(trials)]
+    )
+    assert np.mean((low <= true) & (true <= high)) >= 0.93
+    assert size < 25 or np.median(high - low) < 1.5 * true
+
+
+def flipping(classes, size, broken, fixed, seed):
+    """Labels, and which images each of two models gets right."""
+    labels = np.repeat(np.arange(classes), size)
+    outcome = np.random.default_rng(seed).choice(4, len(labels), p=[0.9 - broken, broken, fixed, 0.1 - fixed])
+    return labels, outcome < 2, outcome % 2 == 0
+
+
+@pytest.mark.parametrize(("broken", "fixed"), [(0.1, 0.1), (0.015, 0.005)])
+@pytest.mark.parametrize(("classes", "size"), [(10, 12), (10, 100), (1000, 12), (1000, 50)])
+def test_the_class_gate_seldom_fails_a_harmless_candidate(classes, size, broken, fixed):
+    failed = [class_drops(*flipping(classes, size, broken, fixed, seed)).lost(0.1).any() for seed in range(200)]
+    assert np.mean(failed) <= 0.05
+
+
+@pytest.mark.parametrize("classes", [10, 1000])
+def test_the_class_gate_catches_a_lost_class_of_12_images(classes):
+    caught = []
+    for seed in range(100):
+        labels, before, after = flipping(classes, 12, 0.01, 0.01, seed)
+        drops = class_drops(labels, before, after & (labels != 3))
+        caught.append(drops.labels[drops.lost(0.1)].tolist() == [3])
+    assert np.mean(caught) >= 0.95
 
 
 def test_the_jackknife_is_what_leaving_each_sample_out_gives():

@@ -49,11 +49,34 @@ def test_an_unstated_recipe_is_found_and_its_flags_pin_it(world, name):
     assert set(pinned.model["preprocessing"]["origins"].values()) == {"flags"}
 
 
-def test_a_later_model_is_fed_as_the_first_unless_that_is_plainly_wrong(world):
+def test_a_copy_is_fed_as_its_parent_and_another_model_as_it_needs(world):
     report = run(world.model, shutil.copy(world.model, "copy.onnx"), expecting("0-255"), data=world.val)
     first, copy, other = (model["preprocessing"] for model in report.models)
     assert copy["settings"] == first["settings"] and not copy["trials"]
     assert "0-255" in other["description"] and "differs from the first model's" in report.findings
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_gated_comparison_asks_when_the_models_need_different_inputs(world, order):
+    models = [Path(expecting("[0, 1]")).rename("unit.onnx"), expecting("0-255")][::order]
+    message = refusal("run", *models, data=world.val, max_drop=1)
+    assert "different preprocessing" in message and "0-255" in message and "--mean" in message
+
+
+def test_no_score_depends_on_the_order_of_the_models(world):
+    """Each of the two would do a little worse with the other's recipe."""
+    pixels = torch.from_numpy(world.images).flatten(0, 2) / 255
+    mean, std = pixels.mean(0).view(3, 1, 1), pixels.std(0).view(3, 1, 1)
+    export(Wrapped(lambda x: 2 * (x * std + mean) - 1), "own.onnx")
+    export(trained(steps=20), "other.onnx")
+    export(trained(steps=20).half(), "half.onnx", torch.zeros(1, 3, 8, 8).half())
+    alone = {name: run(f"{name}.onnx", data=world.val).model for name in ("own", "other")}
+    for names in (["own", "other", "half"], ["half", "own", "other"]):
+        models = {model["name"]: model for model in run(*(f"{name}.onnx" for name in names), data=world.val).models}
+        for name, model in alone.items():
+            assert models[name]["splits"]["val"]["cross_entropy"] == model["splits"]["val"]["cross_entropy"]
+        assert models["half"]["preprocessing"]["settings"] == alone["other"]["preprocessing"]["settings"]
+        assert models["half"]["preprocessing"]["origins"]["mean"] == "as for other.onnx"
 
 
 def test_a_centre_crop_is_found(world):

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import onnx
@@ -94,6 +95,16 @@ def test_copies_of_audited_images_are_never_trained_on(world, seen):
     report = job("finetune", world.model, data="data/val", epochs=1, **STATED)
     assert len(seen) == 360 and "ant/copy.bmp" not in seen and report.json["data"]["val"]["also_in_train"] == 1
     assert "is also audited" in refusal("finetune", world.model, data=world.val, train=world.val, **STATED)
+
+
+def test_resaved_copies_are_dropped_and_counted_over_the_whole_training_split(world, seen):
+    shutil.copytree(world.root, "data")
+    for path in world.paths[::10]:
+        Image.open(world.val / path).save(Path("data/train", path).with_suffix(".jpg"), quality=90)
+    tuned = job("finetune", world.model, data="data/val", epochs=1, **STATED)
+    assert len(seen) == 360 and not any(name.endswith(".jpg") for name in seen)
+    small = job("compress", world.model, data="data/val", method="fp16", calibration_samples=12, **STATED)
+    assert tuned.json["data"]["val"]["also_in_train"] == small.json["data"]["val"]["also_in_train"] == 15
 
 
 def test_unsafe_outputs_are_refused_before_training(world, seen):
@@ -209,3 +220,26 @@ def test_a_killed_run_resumes_to_the_same_weights(world):
     assert "Resuming" in invoke("train", output="resumed.pt", resume=True, **flags).output
     whole, resumed = (torch.load(name)["state_dict"] for name in ("whole.pt", "resumed.pt"))
     assert all(torch.equal(whole[name], resumed[name]) for name in whole)
+
+
+@pytest.fixture
+def interrupted(world, monkeypatch):
+    """The flags of a fine-tune that has stopped and left its checkpoint."""
+    flags = {"data": shutil.copytree(world.root, "data"), "epochs": 2, "probes": "none", "out": "out", **STATED}
+    with monkeypatch.context() as patch:
+        patch.setattr("ncmi_audit.jobs.sign_off.render", Mock(side_effect=KeyboardInterrupt))
+        assert invoke("finetune", world.model, **flags).exit_code == 130
+    return flags
+
+
+def test_resume_starts_again_when_the_pixels_changed_under_the_same_names(world, interrupted):
+    path = next(Path("data/train/ant").iterdir())
+    Image.open(path).rotate(90).save(path)
+    output = job("finetune", world.model, resume=True, **interrupted).output
+    assert "images or their labels have changed" in output and "Resuming" not in output
+
+
+def test_resume_starts_again_from_a_damaged_checkpoint(world, interrupted):
+    (checkpoint,) = Path(".checkpoints").iterdir()
+    checkpoint.write_bytes(checkpoint.read_bytes()[:1000])
+    assert "is damaged" in job("finetune", world.model, resume=True, **interrupted).output

@@ -124,7 +124,15 @@ def test_with_no_training_data_the_search_and_the_sign_off_share_no_image(world,
 def test_a_result_that_fails_the_gate_stays_in_the_reports_folder(world, out, kept):
     Path("small.onnx").write_text("yesterday's")
     report = compress(
-        world.model, data=world.val, method="prune", macs=0.1, max_drop=0, output="small.onnx", out=out, status=3
+        world.model,
+        data=world.val,
+        method="prune",
+        macs=0.1,
+        max_drop=0,
+        output="small.onnx",
+        force=True,
+        out=out,
+        status=3,
     )
     assert Path("small.onnx").read_text() == "yesterday's" and report.json["output"] == kept
     assert onnx.load(report.json["output"]) and "Do not ship" in report.output and "not retrained" in report.findings
@@ -193,7 +201,7 @@ def test_only_channels_that_can_be_removed_soundly_are(world):
 def test_other_families_come_through(world, family, method):
     np.savez("val.npz", images=world.images[:125:3], labels=world.labels[:125:3])
     model = export(build(family), "model.onnx", torch.zeros(1, 3, 64, 64), free=False)
-    report = compress(model, data="val.npz", method=method, macs=0.7, max_drop=100)
+    report = compress(model, data="val.npz", method=method, macs=0.7, max_drop=100, status=3)  # untrained
     assert report.model["macs"] <= report.models[0]["macs"] * (0.7 if "prune" in method else 1)
     assert report.model["size_bytes"] < report.models[0]["size_bytes"]
 
@@ -210,3 +218,54 @@ def test_what_cannot_be_compressed_is_refused_with_the_reason(world):
     export(nn.Sequential(nn.Flatten(), nn.Linear(192, 6)), "linear.onnx")
     assert "no convolutions" in refusal("compress", "linear.onnx", data=world.root, method="prune", **STATED)
     assert "int8" in refusal("compress", world.model, data=world.root, method="int4")
+
+
+@pytest.mark.parametrize("method", ["int8,fp16", "fp16,prune"])
+def test_a_chain_that_cannot_work_is_refused_before_the_model_is_opened(world, method):
+    assert "Put it last" in refusal("compress", "absent.onnx", data=world.root, method=method)
+
+
+def test_divergence_in_optional_retraining_keeps_the_passing_candidates(world):
+    report = compress(lopsided(200), data=world.root, epochs=20, augment="none", max_drop=0.3, lr=1e6, status=None)
+    assert "could not be retrained" in report.findings and "diverged" in report.findings
+    assert any(row["Status"] == "chosen" and row["KL"] < 0.005 for row in candidates(report).values())
+
+
+def test_a_checkpoint_is_costed_as_its_float_graph(world, monkeypatch):
+    torch.save({"state_dict": trained().state_dict(), "optimizer": torch.zeros(10**6)}, "last.pt")
+    monkeypatch.setattr(
+        "ncmi_plugins.models.torch_model.TorchModel.bare_call", lambda *_: pytest.fail("timed in torch")
+    )
+    report = compress("last.pt", arch=world.arch, data=world.root, method="fp16")
+    assert report.models[0]["size_bytes"] == pytest.approx(world.model.stat().st_size, rel=0.05)
+    assert report.models[0]["files"][0]["bytes"] > 4e6 and "float ONNX graph" in report.page
+
+
+def rare_and_bright():
+    """A model, and data in which the class that it tells by a very loud channel is 3 of 1,503 training images."""
+    first, second, head = nn.Conv2d(3, 4, 1), nn.Conv2d(4, 4, 1), nn.Linear(4, 3)
+    with torch.no_grad():
+        first.weight.zero_(), first.bias.zero_(), second.bias.zero_(), head.weight.zero_()
+        first.weight[:3, :, 0, 0] = torch.eye(3)
+        second.weight[:, :, 0, 0] = torch.eye(4)
+        head.weight[:, :3] = torch.tensor([[60.0, -60, 0], [-60, 60, 0], [0, 0, 30]])
+        head.bias.copy_(torch.tensor([0, 0, -12.0]))
+    network = nn.Sequential(first, nn.ReLU(), second, nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), head)
+    for split, counts, seed in (("train", (750, 750, 3), 0), ("val", (100, 100, 15), 1)):
+        labels = np.repeat([0, 1, 2], counts)
+        pixels = (
+            np.random.default_rng(seed).normal(20, 3, (len(labels), 8, 8, 3))
+            + np.diag([20, 20, 220])[labels, None, None]
+        )
+        np.savez(f"{split}.npz", images=pixels.clip(0, 255).astype(np.uint8), labels=labels)
+    return export(network, "model.onnx")
+
+
+@pytest.mark.parametrize("train", ["train.npz", None])
+def test_calibration_sees_a_rare_class_and_int8_keeps_it(boldest, train):
+    model = rare_and_bright()
+    Path("train.npz").rename("other.npz")
+    report = compress(
+        model, data="val.npz", train=train and "other.npz", mean=0, std=1, max_drop=10, calibration_samples=40
+    )
+    assert [c["recall"] for c in report.scores["classes"]] == [1, 1, 1]

@@ -1,6 +1,7 @@
 import io
 import json
 import shutil
+import unicodedata
 from pathlib import Path
 
 import numpy as np
@@ -13,8 +14,8 @@ from ncmi_audit import registry
 from ncmi_audit.contracts import DatasetLoader
 from ncmi_audit.data.geometry import open_picture
 from ncmi_audit.settings import Settings
-from tests.support.commands import refusal, run
-from tests.support.world import NAMES, STATED, truth
+from tests.support.commands import job, refusal, run
+from tests.support.world import NAMES, STATED, draw, truth, write_folder
 
 SITES = ["north", "south"] * 75
 
@@ -157,3 +158,60 @@ def test_a_damaged_file_is_refused(world, name):
 def test_pickled_arrays_are_not_loaded(world):
     np.savez("val.npz", images=np.array([{}], object), labels=[0])
     assert "pickled" in refusal("run", world.model, data="val.npz")
+
+
+def misspelt(values):
+    """Every third in capitals with spaces around it, and every third decomposed."""
+    ways = (str, lambda text: f" {text.upper()} ", lambda text: unicodedata.normalize("NFD", text))
+    return [ways[place % 3](value) for place, value in enumerate(values)]
+
+
+def test_spelling_splits_no_class_slice_or_group(world):
+    names = ["ant", "bée", "cat", "dog", "eel", "fox"]
+    patients = [f"pé{place % 10}" for place in range(150)]
+    labels = misspelt([names[label] for label in world.labels])
+    np.savez("val.npz", images=world.images, labels=labels, patient=misspelt(patients))
+    report = run(world.model, data="val.npz", slice_by="patient", **STATED)
+    report.matches(world.truth)
+    assert len(report.scores["slices"]["patient"]) == 10
+    flags = {"arch": world.arch, "holdout": 0.3, "group_by": "patient", "epochs": 1, "status": None}
+    report = job("train", data="val.npz", **flags)
+    assert report.model["outputs"] == 6 and len({patients[int(row["file"])] for row in report.rows}) == 3
+
+
+def test_classes_are_matched_across_splits_and_letters_keep_their_case(world):
+    write_folder(Path("data/val"), world.images, world.labels)
+    write_folder(Path("data/train"), *draw(5, seed=1), [name.title() for name in NAMES])
+    assert [c["name"] for c in run(world.model, data="data", **STATED).model["splits"]["train"]["classes"]] == NAMES
+    write_folder(Path("letters"), world.images, world.labels, "ABCabc")
+    np.savez("letters.npz", images=world.images, labels=np.array(list("ABCabc"))[world.labels])
+    for data in ("letters", "letters.npz"):
+        run(world.model, data=data, **STATED).matches(world.truth)
+
+
+@pytest.fixture
+def twins(world):
+    """Flat val/ and train/ with the same file names. Gives each one's rows for a label table."""
+    rows = {}
+    for split, (images, labels) in {"val": (world.images, world.labels), "train": draw(25, seed=1)}.items():
+        order = np.random.default_rng(len(split)).permutation(150)
+        Path(split).mkdir()
+        for place, image in enumerate(images[order]):
+            Image.fromarray(image).save(f"{split}/{place}.png")
+        rows[split] = "".join(f"{split}/{place}.png,{NAMES[label]}\n" for place, label in enumerate(labels[order]))
+    return rows
+
+
+def test_one_splits_labels_are_never_given_to_another(world, twins):
+    Path("labels.csv").write_text(twins["val"])
+    assert "labels another split" in refusal("finetune", world.model, data="val", **STATED)
+    Path("labels.csv").write_text(twins["val"].replace("val/", ""))
+    assert "same rows" in refusal("finetune", world.model, data="val", **STATED)
+    run(world.model, data="val", **STATED).matches(world.truth)
+
+
+def test_one_table_can_label_two_flat_splits(world, twins):
+    Path("labels.csv").write_text(twins["train"] + twins["val"])
+    report = run(world.model, data=".", out="../" + Path.cwd().name + "-out", **STATED)
+    report.matches(world.truth)
+    assert report.model["splits"]["train"]["error"] == pytest.approx(truth(*draw(25, seed=1))["error"])

@@ -1,5 +1,6 @@
 """Real models and data. These skip unless NCMI_AUDIT_TEST_DATA names the folder that holds them."""
 
+import io
 import json
 import os
 import subprocess
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import pyarrow.parquet as pq
 import pytest
 import torch
 from PIL import Image
@@ -15,7 +17,8 @@ from PIL import Image
 from ncmi_audit.data.images import decode
 from ncmi_plugins.onnx_graph.executor import executor_for
 from ncmi_plugins.onnx_graph.runtime import Runner
-from tests.support.commands import ROOT, refusal, run
+from tests.support.commands import ROOT, job, refusal, run
+from tests.support.copies import CHANGES, called_copies
 from tests.support.world import export
 
 ONNX = [
@@ -65,6 +68,33 @@ def test_a_scikit_learn_pipeline_is_fed_raw_pixels_and_searched_blind(shared):
     assert "0-255" in report.model["preprocessing"]["description"]
     assert (report.scores["error"], round(report.scores["ncmi"], 3)) == (0.1645, 0.074)
     assert "black-box" in report.model["probes"]["adversarial"]["summary"]
+
+
+def test_a_limit_does_not_pass_an_ncmi_gate_that_the_whole_split_fails(shared):
+    _, data, flags = expected(shared, "cifar100_resnet20.onnx")
+    report = run(shared / "models/cifar100_resnet20.onnx", data=data, limit=1000, max_ncmi=0.09, status=3, **flags)
+    assert report.scores["ncmi"] < 0.09 < 0.109 < report.scores["ncmi_interval"][1]
+
+
+def test_a_rare_class_is_delivered_intact(shared):
+    subprocess.run([sys.executable, shared / "make_cases.py", ".", "rare_class"], check=True, capture_output=True)
+    job("compress", "rare_class/model.onnx", data="rare_class/val", mean=0.16, std=0.05, output="small.onnx")
+    report = run("small.onnx", data="rare_class")
+    assert {c["name"]: c["recall"] for c in report.scores["classes"]}["hotspot"] == 1
+    assert report.json["data"]["val"]["also_in_train"] == 0
+
+
+def test_resaved_photos_are_copies_and_distinct_digits_are_not(shared):
+    photos, digits = (
+        [
+            cell["bytes"]
+            for cell in pq.read_table(shared / "data" / name / "test-00000-of-00001.parquet")["image"].to_pylist()
+        ]
+        for name in ("photos", "mnist")
+    )
+    for change in CHANGES.values():
+        assert called_copies(photos, [change(Image.open(io.BytesIO(file))) for file in photos[::4]], 224).mean() >= 0.95
+    assert called_copies(digits[::2], digits[1::2], 28).mean() < 1 / 200
 
 
 def test_custom_operators_are_refused_by_name(shared):

@@ -22,6 +22,7 @@ from ncmi_plugins.onnx_graph.runtime import Runner, open_session, session_option
 
 # Noise on a calibrated model's logits costs about KL/2 of top-1. A quarter of the limit is kept in hand.
 _KL_PER_DROP = 2 * 0.75
+_CLASS_NOISE = 0.4  # how far harmless noise can move the probability of one borderline image
 _SAME = 1.1  # sizes or latencies this close count as equal
 _CALL_MS = 0.03  # and so do latencies that differ by no more than the cost of a call
 
@@ -63,6 +64,15 @@ class Damage:
     least_drop: float  # the low end of its interval
     ncmi: float | None
     ncmi_shift: float | None
+    class_drop: float  # the most that any class's expected recall falls, less what its few images leave to chance
+
+
+def _class_drop(before: Tensor, after: Tensor, labels: Tensor) -> float:
+    """A mean over all images hides a rare class. Probabilities show its loss on fewer images than recall does."""
+    lost = (before.softmax(1) - after.softmax(1)).gather(1, labels[:, None])[:, 0]
+    counts = labels.bincount()
+    drops = labels.bincount(lost) / counts - _CLASS_NOISE / counts.sqrt()
+    return float(drops[counts > 0].max())
 
 
 @dataclass
@@ -119,11 +129,13 @@ class Bench:
             least_drop=paired_interval(int((was & ~now).sum()), int((now & ~was).sum()), len(labels))[0],
             ncmi=new.ncmi,
             ncmi_shift=None if new.ncmi is None or old.ncmi is None else abs(new.ncmi - old.ncmi),
+            class_drop=_class_drop(before, after, labels),
         )
 
     def tolerates(self, damage: Damage) -> bool:
         """Top-1 on a few hundred images is too coarse for a limit of a point, so it can only veto."""
-        return damage.kl <= _KL_PER_DROP * self.limit and damage.least_drop <= self.limit
+        vetoed = damage.least_drop > self.limit or damage.class_drop > self.context.max_class_drop
+        return damage.kl <= _KL_PER_DROP * self.limit and not vetoed
 
     def finished(self, graph: ModelProto) -> ModelProto:
         """With the inputs, outputs and metadata that the user's graph had."""
@@ -175,7 +187,8 @@ class Bench:
                 else "too lossy"
             )
 
-        rule = f" A candidate passes if its KL from the given model is at most {_KL_PER_DROP * self.limit:.3g}."
+        rule = f" A candidate passes if its KL from the given model is at most {_KL_PER_DROP * self.limit:.3g}"
+        rule += ", and it loses no class."
         everyone = [start, *self.candidates]
         table = Table(
             title="Candidates",

@@ -53,6 +53,8 @@ def _overflows(bench: Bench) -> bool:
 class Fp16:
     """Half-precision weights and arithmetic; weights alone where that would overflow."""
 
+    final = True
+
     def compress(self, context: CompressionContext) -> Compressed:
         bench = Bench(context)
         half, hindrance = None, " Some values would overflow half precision."
@@ -73,4 +75,5 @@ class Fp16:
         record = CompressionRecord(
             method="fp16", summary=summary, scores={"kl": chosen.damage.kl}, **dict(bench.exhibits(start, chosen))
         )
-        return Compressed(chosen.graph, record)
+        smaller = "Use --method int8, which halves the size again and is often faster."
+        return Compressed(chosen.graph, record, advice=dict.fromkeys(("max_size_mb", "max_latency_ms"), smaller))

@@ -8,7 +8,7 @@ import numpy as np
 from onnx import ModelProto
 
 from ncmi_audit.contracts import Compressed, CompressionContext
-from ncmi_audit.errors import Unsupported
+from ncmi_audit.errors import Diverged, Unsupported
 from ncmi_audit.progress import track
 from ncmi_audit.record import Chart, CompressionRecord, Exhibits, Finding, Series, Table
 from ncmi_plugins.compressors import qdq
@@ -20,6 +20,13 @@ from ncmi_plugins.onnx_graph import surgery
 
 _RANKING_MACS, _FEWEST_RANKING_IMAGES = 1e10, 32
 _SPARE = 0.015  # the smallest layers, up to this share of the weights, cost almost nothing to leave in float
+_ADVICE = {
+    "max_drop": "Give more or better calibration images (--train, --calibration-samples), use --method fp16, or allow "
+    "a larger --max-drop.",
+    "max_class_drop": "Give training images of that class with --train, or use --method fp16.",
+    "max_size_mb": "Eight bits save three quarters at most. Prune first: --method prune,int8.",
+    "max_latency_ms": "Try --goal latency, or prune first: --method prune,int8.",
+}
 RANKINGS: dict[str, Callable[[Damage], float]] = {
     "kl": lambda damage: damage.kl,
     "ncmi": lambda damage: damage.ncmi_shift or 0.0,
@@ -118,9 +125,9 @@ class Search:
         name, plan = f"{start.name}, retrained", self.plans[start.name]
         try:
             trained = train_aware(bench, self.layers, plan, self.statistics.ranges, recover)
-        except Unsupported as reason:
+        except (Unsupported, Diverged) as reason:
             self.findings.append(
-                Finding(level="note", title="The model could not be retrained", detail=f"{reason.cause}.")
+                Finding(level="note", title="The model could not be retrained", detail=reason.cause.rstrip(".") + ".")
             )
             return
         self.plans[name] = plan
@@ -175,6 +182,8 @@ def _sensitivity_exhibits(search: Search, harm: dict[str, Damage], plan: Plan) -
 class Int8:
     """Standard QDQ ONNX, with sensitive layers protected."""
 
+    final = True
+
     def compress(self, context: CompressionContext) -> Compressed:
         search = Search(context)
         bench, harm = search.bench, search.sensitivities("integer")
@@ -205,4 +214,4 @@ class Int8:
             charts=tried.charts + layers.charts,
             tables=tried.tables + layers.tables,
         )
-        return Compressed(chosen.graph, record, search.findings)
+        return Compressed(chosen.graph, record, search.findings, _ADVICE)

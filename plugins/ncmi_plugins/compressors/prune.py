@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ncmi_audit.contracts import Compressed, CompressionContext
-from ncmi_audit.errors import Unsupported, brief
+from ncmi_audit.errors import Diverged, Unsupported, brief
 from ncmi_audit.progress import track
 from ncmi_audit.record import CompressionRecord, Finding, Table
 from ncmi_plugins.compressors.bench import Bench
@@ -16,6 +16,9 @@ from ncmi_plugins.onnx_graph.executor import executor_for
 
 _ROUNDS, _BATCH = 6, 8
 _REFIT_MACS = 1e11  # each layer's refit is a pass over its images, so a costly model gets fewer
+_ADVICE = dict.fromkeys(
+    ("max_drop", "max_class_drop", "min_accuracy"), "Keep more with a larger --macs, or retrain for more --epochs."
+) | dict.fromkeys(("max_size_mb", "max_latency_ms"), "Keep less with a smaller --macs, and end --method with int8.")
 
 
 def narrower(width: int) -> int | None:
@@ -91,9 +94,14 @@ class Prune:
         refit(channels, Channels(runner, example), sample)
         chosen = bench.consider("pruned", module.written_into(runner.model))
         if context.recover:
-            with batch_norm_lent(channels, sample):
-                context.recover(module, module.head, True)
-            chosen = bench.consider("pruned and recovered", module.written_into(runner.model))
+            try:
+                with batch_norm_lent(channels, sample):
+                    context.recover(module, module.head, True)
+                chosen = bench.consider("pruned and recovered", module.written_into(runner.model))
+            except Diverged as error:
+                if not chosen.passes:
+                    raise
+                findings.append(Finding(level="note", title="The pruned model was not retrained", detail=error.cause))
         else:
             findings.append(
                 Finding(
@@ -112,4 +120,4 @@ class Prune:
         )
         summary = f"Pruning narrowed {len(rows)} of {len(widths)} layers, and left {kept:.0%} of the MACs."
         record = CompressionRecord(method="prune", summary=summary, scores={"macs_kept": kept}, tables=exhibits.tables)
-        return Compressed(chosen.graph, record, findings)
+        return Compressed(chosen.graph, record, findings, _ADVICE)

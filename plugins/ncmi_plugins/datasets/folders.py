@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from ncmi_audit.contracts import Split
+from ncmi_audit.data.names import spelled_like
 from ncmi_audit.data.splits import SPLIT_NAMES, split_name, subfolders
 from ncmi_audit.record import Finding
 from ncmi_audit.settings import Settings
@@ -14,7 +15,8 @@ from ncmi_plugins.datasets.files import as_text, file_reader, find_images, has_c
 
 
 def _class_name(folder: Path) -> str:
-    return unicodedata.normalize("NFC", as_text(folder.name))
+    """Case is kept: folders `a` and `A` were made on purpose."""
+    return " ".join(unicodedata.normalize("NFC", as_text(folder.name)).split())
 
 
 def _sibling_classes(path: Path, own: set[str]) -> set[str]:
@@ -22,7 +24,7 @@ def _sibling_classes(path: Path, own: set[str]) -> set[str]:
     names: set[str] = set()
     for sibling in (path.absolute().parent / name for split in SPLIT_NAMES for name in (split, split.title())):
         if os.access(sibling, os.R_OK) and sibling.is_dir():
-            theirs = set(map(_class_name, subfolders(sibling)))
+            theirs = set(spelled_like(set(map(_class_name, subfolders(sibling))), own))
             names |= theirs if 2 * len(theirs & own) > len(own) else set()
     return names
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from ncmi_audit.contracts import Split
 from ncmi_audit.data.splits import SPLIT_NAMES, split_name
-from ncmi_audit.data.tables import PathIndex, name_key, read_rows
+from ncmi_audit.data.tables import PathIndex, clean_path, name_key, read_rows
 from ncmi_audit.errors import AuditError, listing
 from ncmi_audit.record import Finding
 from ncmi_audit.settings import Settings
@@ -68,18 +68,33 @@ class LabelTable:
             )
         self.names = [name or f"column {i + 1}" for i, name in enumerate(self.headings or [""] * width)]
 
+    def keep_rows_for(self, folder: Path) -> list[int]:
+        """Drop the rows that name files of another split. Returns the numbers of those that stay."""
+        own, names = folder.absolute(), self.column(self.names[self.file_column])
+        beside = [path for path in own.parent.iterdir() if path.name.lower() in SPLIT_NAMES and path.is_dir()]
+        others = {path.name.lower() for path in beside if not (path.samefile(own) or (own / path.name).is_dir())}
+        folders = (set(clean_path(name).lower().split("/")[:-1]) for name in names)
+        kept = [row for row, parts in enumerate(folders) if own.name.lower() in parts or not parts & others]
+        if names and not kept:
+            raise AuditError(
+                f"{self.path} labels another split, not {folder}: it lists {listing(names, 2)}.",
+                f"Put a label file for {folder} into that folder.",
+            )
+        self.rows = [self.rows[row] for row in kept]
+        return kept
+
     def column(self, name: str) -> list[str]:
         place = self.names.index(name)
         return [row[place] if len(row) > place else "" for row in self.rows]
 
-    def labels(self, asked: str | None) -> list[str]:
+    def label_column(self, asked: str | None) -> str:
         row_numbers = ([str(i + first) for i in range(len(self.rows))] for first in (0, 1))
         others = [name for place, name in enumerate(self.names) if place != self.file_column and any(self.column(name))]
         if len(others) > 1 and self.column(others[0]) in row_numbers:  # a data frame's index
             others = others[1:]
         likely = [name for name in self.names if name_key(name) in LABEL_NAMES] or others
         asked = f"column {asked}" if asked and asked.isdigit() and not self.headings else asked
-        return self.column(pick("label", asked, likely, self.names, self.path))
+        return pick("label", asked, likely, self.names, self.path)
 
 
 def _locate(path: Path, settings: Settings) -> tuple[Path, list[Path]]:
@@ -90,7 +105,7 @@ def _locate(path: Path, settings: Settings) -> tuple[Path, list[Path]]:
     return namesake if namesake.is_dir() else path.parent, [path]
 
 
-def _match_files(table: LabelTable, labels: list[str], index: PathIndex) -> tuple[dict[int, int], list[str]]:
+def _match_files(table: LabelTable, labels: np.ndarray, index: PathIndex) -> tuple[dict[int, int], list[str]]:
     """The row of each image, and the names that are listed more than once with the same label."""
     row_of: dict[int, int] = {}
     missing, unclear, conflicting, repeated = (list[str]() for _ in range(4))
@@ -130,9 +145,10 @@ class LabelFileLoader:
         if len(tables) > 1:
             raise AuditError(f"Several files could label {path}: {listing(tables)}.", "Choose one with --labels.")
         table = LabelTable(tables[0], index, settings)
-        raw_labels = table.labels(settings.label_column)
-        labels, classes = encode(raw_labels, f"The data of {table.path}")
-        row_of, repeated = _match_files(table, raw_labels, index)
+        label_column = table.label_column(settings.label_column)
+        numbers, place = table.keep_rows_for(folder), table.path.resolve()
+        labels, classes = encode(table.column(label_column), f"The data of {table.path}")
+        row_of, repeated = _match_files(table, labels, index)
         findings = []
         if repeated:
             detail = f"{table.path} lists {listing(repeated)} more than once. Each was scored once."
@@ -153,6 +169,7 @@ class LabelFileLoader:
             file_reader(folder, paths),
             columns={name: [values[row] for row in rows] for name, values in columns.items()},
             findings=findings,
+            label_rows=[f"entry {numbers[row] + 1} of {place}" for row in rows],
         )
         if heading := named(table.names, "split"):
             parts = np.array([value.lower() for value in table.column(heading)])[rows]

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ncmi_audit.data.names import class_key, usual_spellings
 from ncmi_audit.data.tables import name_key, whole_number
 from ncmi_audit.errors import AuditError, listing
 from ncmi_audit.settings import Settings
@@ -17,9 +18,10 @@ def encode(values: Sequence[object], source: str) -> tuple[np.ndarray, list[str]
     if blank := [row + 1 for row, text in enumerate(texts) if text in ("", "nan", "-1")]:
         raise AuditError(f"{source} has no label in row(s) {listing(blank)}.", "Label those images or remove them.")
     plain = {text: text if "." not in text or (n := whole_number(text)) is None else str(n) for text in set(texts)}
-    classes = sorted(set(plain.values()))
+    usual = usual_spellings(map(plain.__getitem__, texts), class_key)
+    classes = sorted(set(usual.values()))
     label_of = {name: label for label, name in enumerate(classes)}
-    return np.array([label_of[plain[text]] for text in texts], np.int64), classes
+    return np.array([label_of[usual[plain[text]]] for text in texts], np.int64), classes
 
 
 def named(names: Sequence[str], wanted: str) -> str | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import io
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -202,5 +203,6 @@ def _save(module: Scores, example: Tensor, path: Path, preparation: Preparation,
 
         path.write_bytes(save(weights | extras, {metadata.KEY: metadata.encode(preparation, arch)}))
     else:
-        with path.open("wb") as file:
-            torch.save({"state_dict": weights, metadata.KEY: metadata.encode(preparation, arch), **extras}, file)
+        content = io.BytesIO()  # torch would garble a failed write
+        torch.save({"state_dict": weights, metadata.KEY: metadata.encode(preparation, arch), **extras}, content)
+        path.write_bytes(content.getbuffer())

@@ -1,0 +1,68 @@
+"""Finding the images that two splits share, exactly or re-saved, in time about linear in the images.
+
+Each image is read once, for a hash and a 4×4 thumbnail. A k-d tree of thumbnails proposes a few pairs, and only those
+are opened again and compared closely.
+"""
+
+import hashlib
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+from torch.nn import functional
+
+from ncmi_audit.contracts import Split
+from ncmi_audit.data.images import as_image
+from ncmi_audit.data.likeness import same_picture
+from ncmi_audit.data.pixels import Pixels, UnreadableImage, batched, picture, unit_pixels
+from ncmi_audit.progress import track
+
+_SIDE = 4
+_RADIUS = 6 / 255 * _SIDE  # six grey levels in each cell
+_CROWD = 4  # the distance to this neighbour says how close distinct images come
+_STANDS_OUT = 0.6
+
+
+@dataclass
+class Fingerprints:
+    split: Split
+    digests: np.ndarray  # of each image as the model sees it
+    thumbnails: np.ndarray
+
+
+def fingerprints(pixels: Pixels) -> Fingerprints:
+    count = len(pixels.split)
+    found = Fingerprints(pixels.split, np.empty(count, np.uint64), np.empty((count, _SIDE**2), np.float32))
+    parts = batched(np.arange(count), 64)
+    batches = track(pixels.stream(parts), "Looking for repeated images", len(parts))
+    for indices, images in zip(parts, batches, strict=True):
+        hashes = b"".join(hashlib.sha256(image.tobytes()).digest()[:8] for image in images.numpy())
+        found.digests[indices] = np.frombuffer(hashes, np.uint64)
+        found.thumbnails[indices] = functional.adaptive_avg_pool2d(unit_pixels(images), _SIDE).mean(1).flatten(1)
+    return found
+
+
+def _likely_pairs(audited: Fingerprints, training: Fingerprints) -> list[tuple[int, int, float]]:
+    """An audited image, a training image, and their distance over that of the crowd around them."""
+    from scipy.spatial import KDTree
+
+    thumbnails, owners = np.unique(np.nan_to_num(audited.thumbnails), axis=0, return_index=True)
+    tree, queries = KDTree(thumbnails), np.nan_to_num(training.thumbnails)
+    # An approximate search stays quick among look-alikes, and still finds a neighbour that stands out from them.
+    distances, neighbours = tree.query(queries, _CROWD, eps=2)
+    isolation = distances[:, :-1] / distances[:, -1:]
+    rows, places = np.nonzero((distances[:, :-1] <= _RADIUS) & (isolation <= _STANDS_OUT))
+    return list(zip(owners[neighbours[rows, places]], rows, isolation[rows, places], strict=True))
+
+
+def find_copies(audited: Fingerprints, training: Fingerprints) -> tuple[np.ndarray, np.ndarray]:
+    """For each of the two splits, which of its images the other also holds."""
+    in_training = np.isin(audited.digests, training.digests)
+    in_audited = np.isin(training.digests, audited.digests)
+    for one, other, isolation in track(_likely_pairs(audited, training), "Comparing similar images"):
+        if in_training[one] and in_audited[other]:
+            continue
+        with suppress(UnreadableImage):
+            if same_picture(as_image(picture(audited.split, one)), as_image(picture(training.split, other)), isolation):
+                in_training[one] = in_audited[other] = True
+    return np.isin(audited.digests, audited.digests[in_training]), in_audited
