@@ -51,6 +51,7 @@ def shots(scene, count, noise, jitter, **options):
 
 def main():
     photos, small, digits = (rows(name, "test")[0] for name in ("photos", "cifar100", "mnist"))
+    small = [saved(Image.open(io.BytesIO(file))) for file in small]  # as PNG, the form in which CIFAR is usually met
     sets = {"Photos": (photos, PHOTOS), "CIFAR-100": (small, SMALL), "Digits": (digits, DIGITS)}
     found = []
     for name, (files, geometry) in sets.items():

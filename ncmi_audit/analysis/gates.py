@@ -140,6 +140,7 @@ _ADVICE = {
     "max_latency_ms": "Time it on an idle machine like your target, or try `ncmi-audit compress --goal latency`.",
 }
 _PER_CLASS, _NOT_FROM_IMAGES = ("max_class_drop", "min_class_recall"), ("max_size_mb", "max_latency_ms")
+_SCORE_ALL = "Score the whole split: leave --limit out, and repair unreadable images."
 _COLLAPSE_ADVICE = "Check its preprocessing and class order, and how it was trained or compressed."
 
 
@@ -156,15 +157,14 @@ def _shortfall(name: str, limit: float, sure: bool, evidence: Evidence) -> tuple
     data, waived = evidence.data, name == "max_class_drop" and limit == 100
     if name in _NOT_FROM_IMAGES or waived:
         return None
-    score_all = "Score the whole split: leave --limit out, and repair unreadable images."
     if data.classes_left_out:
-        advice = score_all if data.left_out else "Hold out more, or give training images with --train."
+        advice = _SCORE_ALL if data.left_out else "Hold out more, or give training images with --train."
         return f"no image of {listing(data.classes_left_out, 4)} was scored", advice
     if name in _PER_CLASS and (empty := _classes_without_images(evidence)):
         waiver = "pass --max-class-drop 100" if name == "max_class_drop" else "leave this gate out"
         return f"there is no image of {listing(empty, 4)}", f"Add images of every class, or {waiver}."
     if not sure and data.left_out > _NEGLIGIBLE * (data.samples + data.left_out):
-        return f"{data.left_out:,} images were left out, and could change the result", score_all
+        return f"{data.left_out:,} images were left out, and could change the result", _SCORE_ALL
     return None
 
 
@@ -174,7 +174,8 @@ def _limit_gate(name: str, limit: float, reading: Reading, evidence: Evidence) -
         gate.passed, gate.advice = False, _COLLAPSE_ADVICE
         gate.text += " But it has collapsed, and so fails every gate."
     elif not gate.passed:
-        gate.advice = evidence.advice.get(name, _ADVICE[name])
+        by_luck = evidence.data.left_out and not gate.sure
+        gate.advice = _SCORE_ALL if by_luck else evidence.advice.get(name, _ADVICE[name])
     elif shortfall := _shortfall(name, limit, gate.sure, evidence):
         gate.passed, gate.sure, gate.advice = False, False, shortfall[1]
         gate.text += f" It cannot pass, because {shortfall[0]}."
