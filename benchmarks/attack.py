@@ -8,7 +8,7 @@ from torchvision.transforms import Normalize
 
 from ncmi_audit.data.geometry import Geometry, open_picture
 from ncmi_plugins.models.architectures import BUILT_IN
-from ncmi_plugins.probes.attacks import pgd
+from ncmi_plugins.perturbations.attacks import pgd
 
 
 def main():

@@ -1,5 +1,6 @@
 """What the benchmarks share: where the data is, running the product's commands, and printing results."""
 
+import contextlib
 import functools
 import io
 import json
@@ -9,7 +10,7 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -81,6 +82,30 @@ def audit(name: str, *words: object, **flags: object) -> dict[str, Any]:
             sys.exit(result.stderr)
         same.write_text(json.dumps(line[1:]))
     return json.loads(done.read_text())
+
+
+@contextlib.contextmanager
+def opened(model: Path, **flags: object) -> Iterator[tuple[Any, Any]]:
+    """A job as the product starts it, and its model, for a benchmark that looks inside."""
+    from ncmi_audit.config import combine
+    from ncmi_audit.jobs.job import Request, start
+    from ncmi_audit.plugin_options import PluginOptions
+
+    settings = combine({}, {"probes": "none", "out": WORK / "unused", **flags}, [str(model)])
+    with start(Request("run", "", settings), PluginOptions(settings), "", has_baseline=True) as job:
+        if settings.train:
+            job.spare.find_training()
+        job.images.fix()
+        yield job, job.load(settings.entries()[0])
+
+
+def int8_search(job: Any, subject: Any) -> Any:
+    from ncmi_audit.jobs.stage_context import Context
+    from ncmi_audit.jobs.steps import build_steps
+    from ncmi_plugins.stages.int8 import Search
+
+    (step,) = build_steps(job.settings.stage_entries(["int8"]), job.plugins)
+    return Search(subject, Context(job, step, subject, subject), step.stage.options)
 
 
 def scores(record: dict[str, Any], model: int = -1) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from common import CIFAR100, WORK, audit, cifar100_part, exported, photo_ninths, shared, speedups, table
+from common import CIFAR100, WORK, audit, cifar100_part, exported, int8_search, opened, photo_ninths, shared, speedups, table
 from onnxruntime import InferenceSession, quantization
 
 from ncmi_audit.data.pixels import Pixels
@@ -32,15 +32,10 @@ MODELS = {
 
 def calibration_inputs(model, data, flags):
     """As the product feeds them, so that the peers get the same."""
-    settings = combine(
-        {}, {"data": data, "probes": "none", "limit": 256, "out": WORK / "unused", **flags}, [str(model)]
-    )
-    with start("run", "", settings, "", 1) as job:
-        job.images.fix()
-        subject, split = job.load(settings.entries()[0]), job.images.audited
-        return subject.normalise(
-            Pixels(split, subject.recipe.geometry).batch(range(len(split)))
-        ).numpy(), subject.labels(split)
+    with opened(model, data=data, limit=256, **flags) as (job, subject):
+        split = job.images.audited
+        images = Pixels(split, subject.recipe.geometry).batch(range(len(split)))
+        return subject.normalise(images).numpy(), subject.labels(split)
 
 
 def feeds(model, inputs):
@@ -74,20 +69,10 @@ def nncf_accuracy_aware(model, target, inputs, labels, limit):
 
 def half_integer(model, target, train, data, flags, limit):
     """The search's own candidate with half of the MACs in integers, whether or not it was chosen."""
-    from ncmi_audit.jobs.compress import compress
-    from ncmi_plugins.compressors.bench import Bench
-
-    def choose(bench):
-        chosen, enough = real(bench), [c for c in bench.candidates if c.integer_share >= 0.5]
-        onnx.save(min(enough, key=lambda candidate: candidate.damage.kl).graph, target)
-        return chosen
-
-    real, Bench.choose = Bench.choose, choose
-    options = {"data": data, "train": train, "max_drop": limit, "recover": "never", "probes": "none", **flags}
-    try:
-        compress(combine({}, options | {"out": target.parent / "int8", "limit": 20, "output": None}, [str(model)]), "")
-    finally:
-        Bench.choose = real
+    with opened(model, data=data, train=train, max_drop=limit, **flags) as (job, subject):
+        search = int8_search(job, subject)
+        enough = [each for each in search.candidates() if each.shares["Integer MACs"] >= 0.5]
+        onnx.save(min(enough, key=lambda candidate: candidate.scores["kl"]).model, target)
 
 
 def one_round(name, ninth):
@@ -103,8 +88,9 @@ def one_round(name, ninth):
     folder.mkdir(parents=True, exist_ok=True)
     if not flags:  # the peers' files say nothing of preprocessing
         shutil.copy(model.parent / "config.json", folder)
-    files = {"int8": folder / "int8" / f"{name}-int8.onnx"}
-    if not (folder / "int8" / RECORD).exists():
+    options = {"train": train, "data": data, "limit": 20, "probes": "none", **flags}
+    files = {"int8": Path(audit(f"{folder}/int8", "compress", model, max_drop=limit, recover="never", **options)["output"])}
+    if hard and not (folder / "half.onnx").exists():
         half_integer(model, folder / "half.onnx", train, data, flags, limit)
     files |= {"int8, best with half the MACs in integers": folder / "half.onnx"} if hard else {}
     for label, peer in {
@@ -115,19 +101,7 @@ def one_round(name, ninth):
             peer(model, target, *calibration_inputs(model, train, flags), limit)
         files[label] = target
     if ninth == 0:  # it needs no calibration
-        record = audit(
-            f"{folder}/fp16",
-            "compress",
-            model,
-            train=train,
-            data=data,
-            method="fp16",
-            limit=20,
-            probes="none",
-            max_drop=100,
-            **flags,
-        )
-        files["fp16"] = Path(record["output"])
+        files["fp16"] = Path(audit(f"{folder}/fp16", "compress", model, method="fp16", max_drop=100, **options)["output"])
     record = audit(f"{folder}/scored", "run", model, *files.values(), data=data, probes="none", **flags)
     sizes = [record["models"][0]["size_bytes"] / each["size_bytes"] for each in record["models"][1:]]
     paired = [(each["comparison"]["change"], *each["comparison"]["change_interval"]) for each in record["models"][1:]]

@@ -5,41 +5,35 @@ The models here are not those that quantisation.py reports on.
 """
 
 import numpy as np
-import onnx
 import torch
-from common import rows, shared, table
+from common import WORK, int8_search, opened, rows, shared, table
 from scipy.stats import spearmanr
 
-from ncmi_audit.contracts import CompressionContext
+from ncmi_audit.analysis.candidates import CandidateEvaluator
+from ncmi_audit.contracts import Sample
 from ncmi_audit.data.geometry import Geometry, open_picture
-from ncmi_audit.settings import ModelOptions, Settings
-from ncmi_plugins.compressors import qdq
-from ncmi_plugins.compressors.int8 import RANKINGS, Search
-from ncmi_plugins.onnx_graph.runtime import Runner
+from ncmi_plugins.stages.int8 import RANKINGS
 
 MODELS = {"cifar10_resnet8": (0.247, 0.2435, 0.2615), "cifar10_resnet32": (0.2023, 0.1994, 0.201)}
 MEAN, CALIBRATION, DRAWS = (0.4914, 0.4822, 0.4465), 100, 5
 
 
 def correlations(name, pixels, labels):
-    graph = onnx.load(shared(f"models/{name}.onnx"))
-    inputs = (pixels / 255 - torch.tensor(MEAN).view(3, 1, 1)) / torch.tensor(MODELS[name]).view(3, 1, 1)
+    held = slice(DRAWS * CALIBRATION, DRAWS * CALIBRATION + 2000)
+    draws = [slice(draw * CALIBRATION, (draw + 1) * CALIBRATION) for draw in range(DRAWS)]
+    files = {"train": WORK / "ranking-calibration.npz", "data": WORK / "ranking-held.npz"}
+    WORK.mkdir(parents=True, exist_ok=True)
+    for path, part in zip(files.values(), (draws[0], held), strict=True):
+        np.savez(path, images=pixels[part].numpy(), labels=labels[part].numpy())
+    with opened(shared(f"models/{name}.onnx"), mean=MEAN, std=MODELS[name], **files) as (job, model):
+        evaluators = [CandidateEvaluator(model, Sample(pixels[part], labels[part]), 0.01, 0.1) for part in draws]
+        yield from ranked(name, job, model, evaluators, Sample(pixels[held], labels[held]))
 
-    def predict(model, images):
-        runner = Runner(model)
-        return torch.cat([runner(part) for part in images.split(64)])
 
-    def search(draw):
-        part = slice(draw * CALIBRATION, (draw + 1) * CALIBRATION)
-        reference = predict(graph, inputs[part])
-        return Search(
-            CompressionContext(
-                graph, inputs[part], labels[part], reference, lambda z: z, ModelOptions(), Settings(), 0.01, None
-            )
-        )
-
-    searches, held = list(map(search, range(DRAWS))), slice(DRAWS * CALIBRATION, DRAWS * CALIBRATION + 2000)
-    first, random, right = searches[0], np.random.default_rng(0), predict(graph, inputs[held]).argmax(1) == labels[held]
+def ranked(name, job, model, evaluators, held):
+    first = int8_search(job, model)
+    random = np.random.default_rng(0)
+    right = model(held.images).argmax(1) == held.labels
     # Eight bits do these networks almost no harm, so the ranges are widened until five bits are in use.
     first.statistics.ranges = {tensor: (8 * low, 8 * high) for tensor, (low, high) in first.statistics.ranges.items()}
     plans = {
@@ -52,9 +46,9 @@ def correlations(name, pixels, labels):
         ],
     }
     for kind, own in plans.items():
-        graphs = [qdq.build(first.bench.graph, first.layers, plan, first.statistics) for plan in own]
-        truth = [int((right & (predict(each, inputs[held]).argmax(1) != labels[held])).sum()) for each in graphs]
-        damages = [[each.bench.damage(one) for one in graphs] for each in searches]
+        copies = [job.derive(model, first.graph_for(plan)) for plan in own]
+        truth = [int((right & (each(held.images).argmax(1) != held.labels)).sum()) for each in copies]
+        damages = [list(map(evaluator.degradation, copies)) for evaluator in evaluators]
         found = (
             np.mean([np.nan_to_num(spearmanr(list(map(rank, draw)), truth)[0]) for draw in damages])
             for rank in RANKINGS.values()

@@ -14,7 +14,7 @@ def reference():
     top, listed = click.Context(main, info_name="ncmi-audit", terminal_width=110, **main.context_settings), set()
     parts.append(f"```text\n{main.get_help(top)}\n```")
     for name in ("demo", "run", "finetune", "train", "compress", "report", "plugins"):
-        command = main.commands[name]
+        command = main.get_command(top, name)
         blocks = command.get_help(click.Context(command, top, name, terminal_width=110)).split("\n\n")
         if isinstance(command, JobCommand):
             shared = [heading for heading in command.sections if heading in listed]

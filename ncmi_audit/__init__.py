@@ -6,14 +6,20 @@ from typing import TYPE_CHECKING, Any
 from ncmi_audit.errors import AuditError
 
 if TYPE_CHECKING:
-    from ncmi_audit.api import audit
+    from ncmi_audit.api import audit, compress, finetune
     from ncmi_audit.measures.accumulator import NCMIAccumulator
     from ncmi_audit.training.cmic import CMICLoss
 
-__all__ = ["AuditError", "CMICLoss", "NCMIAccumulator", "audit"]
+__all__ = ["AuditError", "CMICLoss", "NCMIAccumulator", "audit", "compress", "finetune"]
 
 # Loaded on first use, so that `--help` does not pay for torch.
-_HOMES = {"audit": "api", "NCMIAccumulator": "measures.accumulator", "CMICLoss": "training.cmic"}
+_HOMES = {
+    "audit": "api",
+    "finetune": "api",
+    "compress": "api",
+    "NCMIAccumulator": "measures.accumulator",
+    "CMICLoss": "training.cmic",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,55 +1,26 @@
-"""Auditing a live module from Python."""
+"""Auditing, fine-tuning and compressing from Python."""
 
+import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from typing import Any, TypeAlias
 
-import numpy as np
 import torch
-from PIL import Image
 from torch import nn
 
 from ncmi_audit import registry
+from ncmi_audit.config import combine
 from ncmi_audit.contracts import Split
-from ncmi_audit.data.arrays import array_reader
+from ncmi_audit.data.live import as_given, as_split
 from ncmi_audit.errors import AuditError
-from ncmi_audit.jobs.job import start
-from ncmi_audit.jobs.sign_off import Outcome, sign_off
-from ncmi_audit.settings import DataOptions, Gates, ModelOptions, RunOptions, Settings, parse
+from ncmi_audit.jobs.dispatch import execute
+from ncmi_audit.jobs.job import Request
+from ncmi_audit.jobs.sign_off import Outcome
+from ncmi_audit.settings import ModelEntry, Settings
 
-_OPTIONS = {name for group in (ModelOptions, DataOptions, RunOptions, Gates) for name in group.model_fields} - {"data"}
-
-
-def _as_split(dataset: Any, settings: Settings) -> tuple[Split, bool]:
-    """The split, and whether its images are tensors that the dataset has already made ready for the model."""
-    if not hasattr(dataset, "__getitem__") or not hasattr(dataset, "__len__") or not len(dataset):
-        raise AuditError(
-            "The dataset must have a length and be indexable.", "Give a map-style Dataset, not a DataLoader."
-        )
-    if not (isinstance(first := dataset[0], tuple | list) and len(first) >= 2):
-        raise AuditError(f"The dataset's items are {type(first).__name__}.", "Each must be an (image, label) pair.")
-    # `targets` saves decoding every image for its label, unless a transform changes the labels.
-    known = None if getattr(dataset, "target_transform", None) else getattr(dataset, "targets", None)
-    places = np.linspace(0, len(dataset) - 1, 8).astype(int).tolist()
-    if known is None or len(known) != len(dataset) or any(int(known[i]) != int(dataset[i][1]) for i in places):
-        known = [dataset[index][1] for index in range(len(dataset))]
-    labels = np.array([int(label) for label in known])
-    if labels.min() < 0:
-        raise AuditError(f"The dataset has the label {labels.min()}.", "Labels are the model's output indices, from 0.")
-
-    def read(index: int) -> Any:
-        image = dataset[index][0]
-        return image if isinstance(image, Image.Image) else np.asarray(image.cpu() if torch.is_tensor(image) else image)
-
-    reader, normalisation = (
-        (read, None) if isinstance(first[0], Image.Image) else array_reader(read, len(labels), settings)
-    )
-    names = [str(name) for name in getattr(dataset, "classes", [])]
-    if len(names) <= labels.max() or len(set(names)) < len(names) or getattr(dataset, "target_transform", None):
-        names = list(map(str, range(labels.max() + 1)))
-    ids = list(map(str, range(len(labels))))
-    split = Split(type(dataset).__name__, ids, labels, names, reader, ordered=True, normalisation=normalisation)
-    return split, torch.is_tensor(first[0]) and first[0].is_floating_point()
+Location: TypeAlias = str | os.PathLike[str]
+Data: TypeAlias = Sequence[Any] | torch.utils.data.Dataset | Location
 
 
 @contextmanager
@@ -65,34 +36,122 @@ def _borrowed(module: nn.Module) -> Iterator[None]:
             layer.training = mode
 
 
-def audit(
-    model: nn.Module, dataset: Sequence[Any] | torch.utils.data.Dataset, name: str | None = None, **options: Any
-) -> Outcome:
-    """Audit `model` on a dataset of (image, label) pairs, and write the report.
+def _is_location(value: object) -> bool:
+    return isinstance(value, str | os.PathLike)
 
-    Float tensors reach the model as the dataset gives them, unless they are pixels in [0, 1] and `mean` and `std`
-    are given. PIL images and arrays are treated as the command line treats files. `options` are the flags of
-    `ncmi-audit run`, with underscores. Raises `AuditError` on input that cannot be used.
-    """
-    if unknown := options.keys() - _OPTIONS:
-        raise AuditError(f"audit() has no option {min(unknown)}.", "Its options are the flags of `ncmi-audit run`.")
-    settings = parse(Settings, options, "the call to audit()")
-    split, ready = _as_split(dataset, settings)
-    name, own = name or type(model).__name__, dict[str, Any]()
-    if ready:
-        shape = dataset[0][0].shape
-        own = (
-            {"size": shape[1:], "color": "grey" if shape[0] == 1 else "rgb"}
-            if len(shape) == 3 and shape[0] in (1, 3)
-            else {}
-        )
-        if not settings.mean:
-            own |= {"mean": [0.0], "std": [1 / 255 if dataset[0][0].max() > 20 else 1.0]}
-    entry = settings.entry(name, name=name, **own)
-    command = f"ncmi_audit.audit(model, dataset{''.join(f', {key}={value!r}' for key, value in options.items())})"
-    with _borrowed(model), start("run", command, settings, name, 1, {"data": split}) as job:
-        job.images.fix()
-        wrapped = registry.load("models", "pytorch")().wrap(model, entry, job.device)
-        outcome = sign_off(job, job.adopt([wrapped], [entry]))
+
+def _check_names(function: str, options: dict[str, Any]) -> None:
+    known = {*Settings.model_fields, *registry.plugin_fields()}
+    if unknown := options.keys() - (known - {"data", "models"}):
+        raise AuditError(f"{function}() has no option {min(unknown)}.", "Its options are the command's flags.")
+
+
+def _live_splits(data: Data, train: Data | None, settings: Settings) -> dict[str, Split]:
+    splits = {} if _is_location(data) else {"data": as_split(data, settings)}
+    if train is None or _is_location(train):
+        return splits
+    audited = splits.get("data")
+    # Both must have the same normalisation undone, even where it was inferred.
+    splits["train"] = training = as_split(train, (audited and audited.normalisation) or settings)
+    if audited and audited.classes != training.classes:  # in both, a label is an output index
+        names = max(audited.classes, training.classes, key=len)
+        splits = {name: replace(split, classes=names) for name, split in splits.items()}
+    return splits
+
+
+def _call(
+    function: str, kind: str, model: nn.Module | Location, data: Data, name: str | None, options: dict[str, Any]
+) -> Outcome:
+    _check_names(function, options)
+    train = options.pop("train", None)
+    flags = {key: value for key, value in options.items() if value is not None}
+    flags |= {key: value for key, value in (("data", data), ("train", train)) if _is_location(value)}
+    settings = combine({}, flags if _is_location(data) else flags | {"split": "data"})
+    splits = _live_splits(data, train, settings)
+    live = None if _is_location(model) else model
+    source = (name or type(model).__name__) if live is not None else str(model)
+    own = {} if _is_location(data) else as_given(data, settings)
+    settings.models = [ModelEntry(source=source, name=name or (source if live is not None else None), **own)]
+    stated = "".join(f", {key}={value!r}" for key, value in options.items())
+    with _borrowed(live) if isinstance(live, nn.Module) else nullcontext():
+        outcome = execute(Request(kind, f"ncmi_audit.{function}(model, dataset{stated})", settings, live, splits))
     assert outcome, "every process is its own leader here"
     return outcome
+
+
+def audit(model: nn.Module | Location, dataset: Data, name: str | None = None, **options: Any) -> Outcome:
+    """Audit a model on labelled images, and write the report.
+
+    Args:
+        model: A module, which comes back unchanged; or a path or hub name, as the command line takes.
+        dataset: An indexable dataset of (image, label) pairs, or a path as for `--data`. Float tensors reach the
+            model as the dataset gives them, unless they are pixels in [0, 1] and `mean` and `std` are given. PIL
+            images and arrays are treated as files are.
+        name: The model's name in the report.
+        **options: The flags of `ncmi-audit run`, with underscores. With `stages`, a list of names or of tables such
+            as `{"name": ..., "lr": 0.01}`, they are applied and the result is audited too.
+
+    Returns:
+        The audit and the report's folder. A failed gate raises nothing: see `outcome.audit.passed`.
+
+    Raises:
+        AuditError: The model, the data or an option cannot be used.
+
+    Example:
+        outcome = ncmi_audit.audit(model, dataset, min_accuracy=90)
+        print(outcome.audit.passed, outcome.folder / "report.html")
+    """
+    return _call("audit", "run", model, dataset, name, options)
+
+
+def finetune(
+    model: nn.Module | Location, dataset: Data, train: Data | None = None, name: str | None = None, **options: Any
+) -> Outcome:
+    """Fine-tune a copy of a model, write it, and audit it against the original.
+
+    Args:
+        model: A module, which comes back unchanged; or a path or hub name.
+        dataset: The images that sign it off, as for `audit`.
+        train: The training images, likewise. Each is read once and then augmented here, so give it the same
+            transform as `dataset`. It can be left out with `holdout`, or where a train split lies beside a path.
+        name: The original's name in the report.
+        **options: The flags of `ncmi-audit finetune`, with underscores.
+
+    Returns:
+        The audit, the report's folder, and as `model` a copy of the module with new weights, or for an ONNX file the
+        new `onnx.ModelProto`. It is returned even if it must not ship, so check `outcome.audit.passed`.
+
+    Raises:
+        AuditError: The model, the data or an option cannot be used, or training diverged.
+
+    Example:
+        outcome = ncmi_audit.finetune(model, val_set, train_set, epochs=2)
+        better = outcome.model if outcome.audit.passed else model
+    """
+    return _call("finetune", "finetune", model, dataset, name, options | {"train": train})
+
+
+def compress(
+    model: nn.Module | Location, dataset: Data, train: Data | None = None, name: str | None = None, **options: Any
+) -> Outcome:
+    """Make a smaller ONNX model, write it, and sign it off against the original.
+
+    Args:
+        model: A module, which comes back unchanged; or a path or hub name.
+        dataset: The images that sign it off, as for `audit`.
+        train: Images to calibrate and retrain on. With none, a part of `dataset` is set aside.
+        name: The original's name in the report.
+        **options: The flags of `ncmi-audit compress`, with underscores.
+
+    Returns:
+        The audit, the report's folder, and as `model` the `onnx.ModelProto`. It is returned even if it must not ship,
+        so check `outcome.audit.passed`; only then is `output` written.
+
+    Raises:
+        AuditError: The model, the data or an option cannot be used, or a stage cannot work on this model.
+
+    Example:
+        outcome = ncmi_audit.compress("model.onnx", "val/", max_drop=0.5, output="small.onnx")
+        assert outcome.audit.passed
+    """
+    return _call("compress", "compress", model, dataset, name, options | {"train": train})

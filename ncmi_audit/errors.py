@@ -4,7 +4,15 @@ from collections.abc import Iterable
 
 
 class AuditError(Exception):
-    """Input that cannot be used."""
+    """Input that cannot be used. The command line prints it with no traceback, and exits 2.
+
+    Args:
+        cause: What is wrong, naming the file or option at fault.
+        remedy: What the user can do about it.
+
+    Example:
+        raise AuditError(f"{path} holds no images.", "Check the path.")
+    """
 
     def __init__(self, cause: str, remedy: str = "") -> None:
         super().__init__(f"{cause}\n{remedy}".strip())

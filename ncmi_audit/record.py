@@ -3,7 +3,7 @@
 import math
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 SCHEMA_VERSION = 1
 DETECTED = "tried on the data"  # the origin of a setting that nothing stated
@@ -16,6 +16,7 @@ def _finite(value: Any) -> Any:
 
 Number = Annotated[float | None, BeforeValidator(_finite)]
 Interval = tuple[float, float] | None
+Role = Literal["original", "control", "result"]
 Format = Literal["text", "count", "percent", "points", "number", "size"]
 
 
@@ -212,6 +213,8 @@ class FileRecord(Part):
 
 class ModelRecord(Part):
     name: str
+    role: Role  # results are gated, and held against the first model
+    parent: str | None = None  # the name of the model that it was made from
     source: str
     format: str
     runtime: str
@@ -277,8 +280,10 @@ class TrainingRecord(Part):
     reached: dict[str, Number] = {}
 
 
-class CompressionRecord(Exhibits):
-    method: str
+class StageRecord(Exhibits):
+    method: str  # the stage's name
+    place: int = 0  # in the order of the job's stages
+    options: dict[str, Any] = {}  # those that were stated
     summary: str
     scores: dict[str, Number] = {}
 
@@ -289,9 +294,22 @@ class Verdict(Part):
     detail: list[str] = []
 
 
+def _with_roles(models: list[dict[str, Any]], kind: str) -> list[dict[str, Any]]:
+    """The first release told a model's role by its place in the list."""
+    made = kind != "run"
+    has_original = len(models) > 1 and kind != "train"
+    roles = ["control" if made else "result"] * (len(models) - 1) + ["result"]
+    if has_original:
+        roles[0] = "original"
+    parents = [None, *[models[0]["name"] if made and has_original else None] * (len(models) - 1)]
+    return [
+        {"role": role, "parent": parent} | model for role, parent, model in zip(roles, parents, models, strict=True)
+    ]
+
+
 class Audit(Part):
     schema_version: int = SCHEMA_VERSION
-    kind: Literal["run", "finetune", "train", "compress"]
+    kind: str  # the command
     created: str
     command: str
     settings: dict[str, Any]
@@ -306,8 +324,24 @@ class Audit(Part):
     correlations: list[Correlation] = []
     gates: list[Gate] = []
     training: list[TrainingRecord] = []
-    compression: list[CompressionRecord] = []
+    tuning: list[StageRecord] = []  # the stages that do not compress
+    compression: list[StageRecord] = []
     output: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _migrated(cls, values: Any) -> Any:
+        models = values.get("models") if isinstance(values, dict) else None
+        if models and isinstance(models[0], dict) and "role" not in models[0]:
+            return values | {"models": _with_roles(models, values["kind"])}
+        return values
+
+    @property
+    def stages(self) -> list[StageRecord]:
+        return sorted([*self.tuning, *self.compression], key=lambda stage: stage.place)
+
+    def with_role(self, role: Role) -> list[ModelRecord]:
+        return [model for model in self.models if model.role == role]
 
     @property
     def passed(self) -> bool:

@@ -1,20 +1,29 @@
 """Finding plugins through entry points. Built-ins come the same way as anyone else's."""
 
 from collections import defaultdict
+from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
 from typing import Any
 
-from ncmi_audit.errors import AuditError, brief, listing
+from pydantic.fields import FieldInfo
 
-KINDS = ("models", "datasets", "probes", "losses", "compressors")
+from ncmi_audit.errors import AuditError, brief, listing
+from ncmi_audit.options import Options
+from ncmi_audit.settings import Settings
+
+KINDS = ("models", "datasets", "probes", "losses", "stages")
+
+
+_entry_points = cache(entry_points)
 
 
 @cache
 def installed(kind: str) -> dict[str, list[EntryPoint]]:
     """The entry points of a kind by name, with none imported. Two under one name are a clash."""
     found = defaultdict(list)
-    for point in entry_points(group=f"ncmi_audit.{kind}"):
+    for point in _entry_points().select(group=f"ncmi_audit.{kind}"):
         found[point.name].append(point)
     return dict(sorted(found.items()))
 
@@ -40,27 +49,68 @@ def load(kind: str, name: str) -> Any:
         ) from error
 
 
-def loader_for(kind: str, *request: Any) -> Any:
-    """The model or dataset loader that accepts a source. A broken plugin matters only if no other does."""
-    broken, willing = [], {}
+def options(kind: str, name: str) -> type[Options] | None:
+    """The options that a plugin declares. They have an entry point of their own, so that no torch is imported."""
+    if kind == "commands":
+        return getattr(load(kind, name), "options", None)
+    if (key := f"{kind}.{name}") not in installed("options"):
+        return None
+    declared = load("options", key)
+    if not (isinstance(declared, type) and issubclass(declared, Options)):
+        raise AuditError(f"The options of {key} are not a subclass of ncmi_audit.options.Options.", "Mend that plugin.")
+    if taken := declared.model_fields.keys() & {*Settings.model_fields, "name", "model", "config", "help"}:
+        raise AuditError(f"{key} declares {listing(taken)}, which ncmi-audit has already.", "Rename it in that plugin.")
+    return declared
+
+
+@cache
+def all_options() -> dict[tuple[str, str], type[Options]]:
+    """By kind and name. Broken ones are left out: they matter only to a job that chooses that plugin."""
+    found = {}
+    for kind in ("commands", *KINDS):
+        for name in installed(kind):
+            with suppress(AuditError):
+                if declared := options(kind, name):
+                    found[kind, name] = declared
+    return found
+
+
+def plugin_fields() -> dict[str, FieldInfo]:
+    """Every option that an installed plugin declares."""
+    return {name: field for declared in all_options().values() for name, field in declared.model_fields.items()}
+
+
+def forget() -> None:
+    """Look again for plugins, after one was installed in a running process."""
+    for cached in (_entry_points, installed, all_options):
+        cached.cache_clear()
+
+
+def build(kind: str, name: str, own: Options | None) -> Any:
+    plugin = load(kind, name)
+    return plugin() if own is None else plugin(own)
+
+
+def about(plugin: Any) -> str:
+    return (plugin.__doc__ or "").strip().partition("\n")[0]
+
+
+def loader_for(kind: str, what: object, accepts: Callable[[Any], bool]) -> str:
+    """The name of the model or dataset loader that `accepts`. A broken plugin matters only if no other does."""
+    broken = []
+    loaders = {}
     for name, points in installed(kind).items():
         try:
-            loader = load(kind, name)()
+            declared = options(kind, name)
+            loaders[name] = build(kind, name, declared() if declared else None)
         except AuditError as error:
             if len(points) > 1:
                 raise
             broken.append(error.cause)
-            continue
-        if loader.accepts(*request):
-            willing[name] = loader
+    willing = [name for name, loader in loaders.items() if accepts(loader)]
     if len(willing) > 1:
-        raise AuditError(f"Several {kind} plugins accept {request[0]}: {listing(willing)}.", "Uninstall all but one.")
+        raise AuditError(f"Several {kind} plugins accept {what}: {listing(willing)}.", "Uninstall all but one.")
     if not willing:
-        expected = {
-            "models": "an .onnx file, PyTorch weights, saved logits, a Hugging Face folder, or timm:NAME, "
-            "torchvision:NAME or hf:NAME",
-            "datasets": "a folder with one subfolder of images per class, a folder of images with --labels FILE, "
-            "Parquet files or an .npz file",
-        }
-        raise AuditError(" ".join([f"No {kind} plugin can read {request[0]}.", *broken]), f"Give {expected[kind]}.")
-    return willing.popitem()[1]
+        readable = " ".join(map(about, loaders.values()))
+        raise AuditError(" ".join([f"No {kind} plugin can read {what}.", *broken]), f"Give one of these: {readable}")
+    return willing[0]

@@ -1,40 +1,23 @@
-"""Everything a user can state. Each field is at once a flag, a key of ncmi-audit.toml and an API keyword."""
+"""The settings of a whole job. What belongs to a plugin is only carried here, for `plugin_options` to hand out."""
 
-import re
-import shlex
-import tomllib
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, PrivateAttr, TypeAdapter
 
-from ncmi_audit.errors import AuditError, brief
-
-CONFIG_NAME = "ncmi-audit.toml"
-
-
-def _as_list(value: Any) -> Any:
-    if isinstance(value, str):
-        return [part for part in re.split(r"[,;\s]+", value.strip("[]() ")) if part]
-    if hasattr(value, "tolist"):
-        value = value.tolist()
-    return [value] if isinstance(value, int | float) else value
-
-
-def _as_size(value: Any) -> Any:
-    sides = _as_list(value.replace("x", ",") if isinstance(value, str) else value)
-    return list(sides) * 2 if isinstance(sides, list | tuple) and len(sides) == 1 else sides
-
-
-def _as_pairs(value: Any) -> Any:
-    return dict(pair.partition("=")[::2] for pair in _as_list(value)) if isinstance(value, str) else value
-
-
-def _per_channel(values: list[float]) -> list[float]:
-    if len(values) not in (1, 3):
-        raise ValueError("give one number, or three as R,G,B")
-    return values
+from ncmi_audit.options import (
+    Count,
+    Fraction,
+    ModelOptions,
+    Names,
+    Numbers,
+    Options,
+    Percent,
+    Positive,
+    TrainOptions,
+    Weight,
+    option,
+)
 
 
 def _not_a_fraction(percent: float) -> float:
@@ -43,56 +26,16 @@ def _not_a_fraction(percent: float) -> float:
     return percent
 
 
-Count = Annotated[int, Field(gt=0)]
-Positive = Annotated[float, Field(gt=0)]
-Weight = Annotated[float, Field(ge=0)]
-Percent = Annotated[float, Field(ge=0, le=100)]
-Side = Annotated[int, Field(gt=0, le=4096)]
-Names = Annotated[list[str], BeforeValidator(_as_list)]
-Means = Annotated[list[float], BeforeValidator(_as_list), AfterValidator(_per_channel)]
-Deviations = Annotated[list[Positive], BeforeValidator(_as_list), AfterValidator(_per_channel)]
-Size = Annotated[tuple[Side, Side], BeforeValidator(_as_size)]
+def _as_tables(value: Any) -> Any:
+    """A stage with no options of its own can be given by name alone."""
+    stages = TypeAdapter(Names).validate_python(value) if isinstance(value, str) else value
+    if not isinstance(stages, list | tuple):
+        return stages
+    return [{"name": stage} if isinstance(stage, str) else stage for stage in stages if stage != "none"]
 
 
-def option(text: str, metavar: str = "", default: Any = None) -> Any:
-    return Field(default, description=text, title=metavar)
-
-
-class Options(BaseModel):
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, defer_build=True)
-
-    def given(self) -> dict[str, Any]:
-        """What was stated, as opposed to left at its default."""
-        return {name: value for name, value in self if name in self.model_fields_set and value is not None}
-
-
-class Preparation(Options):
-    """How images reach a model and what its outputs mean. A model file may state these, so none can run code."""
-
-    mean: Means | None = option("Subtracted from pixels in [0, 1]. Values on the 0-255 scale are recognised.", "R,G,B")
-    std: Deviations | None = option("Divides the pixels after the mean is subtracted.", "R,G,B")
-    size: Size | None = option("The model's input size.", "H,W")
-    resize: Literal["crop", "stretch"] | None = option("Scale the shorter side and crop the centre, or stretch.")
-    crop: Annotated[float, Field(ge=0.25, le=1)] | None = option("The share of the shorter side kept.", "FRACTION")
-    interpolation: Literal["nearest", "bilinear", "bicubic", "lanczos"] | None = option("The resizing filter.")
-    color: Literal["rgb", "bgr", "grey"] | None = option("The model's channels. Mean and std follow this order.")
-    layout: Literal["chw", "hwc"] | None = option("Channels first or last.")
-    outputs: Literal["logits", "probabilities"] | None = option("What the model's outputs are.")
-    classes: list[str] | None = option("Class names in the order of the model's outputs, one a line.", "FILE")
-
-    @model_validator(mode="after")
-    def _mean_comes_with_std(self) -> Self:
-        if (self.mean is None) != (self.std is None):
-            raise ValueError("mean and std go together: give both (a mean of 0 or a std of 1 changes nothing)")
-        return self
-
-
-class ModelOptions(Preparation):
-    classes: list[str] | Path | None = Preparation.model_fields["classes"]  # type: ignore[assignment]
-    arch: str | None = option("For PyTorch weights: a built-in, torchvision or timm name, or file.py:function.", "NAME")
-    preprocess: str | None = option("Your own preprocessing, from a PIL image to an array.", "FILE.py:FUNCTION")
-    output_name: str | None = option("The output that holds the class scores, where there are several.", "NAME")
-    trust: bool = option("Allow model files that can run code when loaded.", default=False)
+def same_source(first: str, second: str) -> bool:
+    return first == second or Path(first).resolve() == Path(second).resolve()
 
 
 class ModelEntry(ModelOptions):
@@ -100,6 +43,13 @@ class ModelEntry(ModelOptions):
 
     source: str
     name: str | None = None
+
+
+class StageEntry(Options):
+    """One [[stages]] table. Its other keys are that stage's options."""
+
+    model_config = ConfigDict(extra="allow")
+    name: str
 
 
 class DataOptions(Options):
@@ -116,7 +66,6 @@ class DataOptions(Options):
 class RunOptions(Options):
     probes: Names | None = option("The probes to run. [default: all that are installed]", "none|NAME,...")
     probe_samples: Count | None = option("Images to probe. [default: 1,000, fewer for costly models]", "N")
-    pgd_steps: Count = option("PGD steps at each ε.", "N", 10)
     device: Literal["auto", "cpu", "cuda"] = option("Where models run.", default="auto")
     batch_size: Count | None = option("Images per batch when scoring. It halves if memory runs out.", "N")
     seed: Annotated[int, Field(ge=0, lt=2**31)] = option("Seeds every random choice.", "N", 0)
@@ -134,9 +83,10 @@ class Gates(Options):
     )
     min_class_recall: Percent | None = option("Fail if any class's recall is lower.", "PERCENT")
     max_ncmi: Weight | None = option("Fail if NCMI, as estimated for unlimited images, is higher.", "NCMI")
-    min_robust_accuracy: Percent | None = option("Fail if accuracy under attack at ε = 1/255 is lower.", "PERCENT")
     max_size_mb: Positive | None = option("Fail if the model's files are larger.", "MB")
     max_latency_ms: Positive | None = option("Fail if one image takes longer on this machine.", "MS")
+    min_score: Numbers = option("Fail if a probe's score, as audit.json has it, is lower.", "PROBE.SCORE=X,...", {})
+    max_score: Numbers = option("Fail if a probe's score is higher.", "PROBE.SCORE=X,...", {})
 
     @property
     def class_drop_limit(self) -> float:
@@ -147,154 +97,67 @@ class Gates(Options):
         return bool(self.given().keys() & Gates.model_fields.keys())
 
 
-class Training(Options):
+class PipelineOptions(Options):
+    stages: Annotated[list[StageEntry], BeforeValidator(_as_tables)] = option(
+        "Stages to apply in order; the result is signed off. [default: the config's]", "none|NAME,...", []
+    )
     train: Path | None = option("Training images. [default: the train split beside --data]", "PATH")
-    holdout: Annotated[float, Field(gt=0, lt=1)] | None = option(
+    holdout: Fraction | None = option(
         "With no training images: audit this share of --data and train on the rest.", "FRACTION"
     )
     group_by: str | None = option("Keep each value of this column on one side of the holdout.", "COLUMN")
     output: Path | None = option("The model to write. [default: in the report's folder]", "FILE")
-    loss: str = option("The loss plugin.", "NAME", "cmic")
-    lam: Weight | None = option("λ, the weight of CMI. [default: 0.1; 0.7 from scratch; 0.25 for mcmi]", "X")
-    beta: Weight | None = option("β, the weight of Γ. [default: 0.05; 0.4 from scratch]", "X")
-    target_ncmi: Positive | None = option("Adjust λ, with β = λR, until NCMI on training batches is R.", "R")
-    loss_options: Annotated[dict[str, Weight], BeforeValidator(_as_pairs)] = option(
-        "The other losses' constants.", "NAME=X,...", {}
-    )
-    teacher: str | None = option("Distil from this model as well. [default: the original, in finetune]", "MODEL")
-    teacher_arch: str | None = option("As --arch, for the teacher.", "NAME")
-    distil: Literal["classic", "ttm"] = option("Soften both models, or only the teacher.", default="classic")
-    distil_temperature: Positive | None = option("[default: 4; 1 in finetune with no --teacher]", "T")
-    distil_weight: Weight | None = option("The distillation term's weight; 0 turns it off. [default: 1]", "X")
-    epochs: Positive | None = option("Passes over the training images. [default: 60 from scratch, else by steps]", "N")
-    lr: Positive | None = option("The peak learning rate. [default: by the kind of model]", "X")
-    weight_decay: Weight | None = option("Weight decay. [default: 5e-4 from scratch, else 0]", "X")
-    train_batch_size: Annotated[int, Field(ge=2)] = option("Images per step, over all processes.", "N", 64)
-    augment: Names | None = option("Augmentations. [default: those that suit the data]", "none|shift,zoom,flip")
-    precision: Literal["auto", "fp32", "mixed"] = option("In training; auto is mixed on CUDA.", default="auto")
-    control: bool = option("Also train with cross-entropy at equal budget and seed.", default=False)
+    goal: Literal["size", "latency"] = option("Picks among compressed candidates that keep accuracy.", default="size")
+    calibration_samples: Count = option("Images that guide a compression's search.", "N", 256)
     resume: bool = option("Continue the same command from its last checkpoint.", default=False)
 
 
-class Compression(Options):
-    method: Names = option("Compressors, applied in order.", "int8|fp16|prune,...", ["int8"])
-    goal: Literal["size", "latency"] = option("Picks among the candidates that keep accuracy.", default="size")
-    macs: Annotated[float, Field(gt=0, lt=1)] = option("The share of MACs that pruning keeps.", "FRACTION", 0.5)
-    importance: Literal["taylor", "magnitude"] = option("How pruning ranks channels.", default="taylor")
-    rank_by: Literal["kl", "ncmi", "top1"] = option("How int8 ranks layers for protection.", default="kl")
-    calibration_samples: Count = option("Images that guide the search.", "N", 256)
-    recover: Literal["auto", "never"] = option("Retrain where accuracy needs it and data allows.", default="auto")
-
-
-class Settings(ModelOptions, DataOptions, RunOptions, Gates, Training, Compression):
+class Settings(ModelOptions, DataOptions, RunOptions, Gates, PipelineOptions):
     """A whole job. Model options at this level apply to each model that does not state its own."""
 
-    models: list[ModelEntry] = []
-    _from_config: frozenset[str] = frozenset()
-    _teacher_table: dict[str, Any] = {}
+    models: list[ModelEntry] = Field(default_factory=list)
+    _plugin_values: dict[str, Any] = PrivateAttr(default_factory=dict)
+    _config: dict[str, Any] = PrivateAttr(default_factory=dict)
+    _flags: frozenset[str] = frozenset()
+
+    def stated_by(self, config: dict[str, Any], flags: dict[str, Any]) -> "Settings":
+        """Remember where the values came from, and keep those that are for plugins."""
+        self._config = config
+        self._flags = frozenset(flags)
+        self._plugin_values = {name: v for name, v in (config | flags).items() if name not in Settings.model_fields}
+        return self
+
+    def plugin_values(self) -> dict[str, Any]:
+        return dict(self._plugin_values)
 
     def origin(self, name: str) -> str:
-        return "config file" if name in self._from_config else "flags"
+        in_config = name in self._config or any(name in table for table in self._config.get("models", []))
+        return "config file" if in_config and name not in self._flags else "flags"
 
     def entry(self, source: str, **own: Any) -> ModelEntry:
         """The options of one model: its own over those for all models."""
         shared = {name: value for name, value in self.given().items() if name in ModelOptions.model_fields}
         return ModelEntry.model_validate(shared | own | {"source": source})
 
-    def teacher_entry(self) -> ModelEntry:
-        """The flags for preprocessing describe the student; the teacher has its own table, or is worked out."""
-        shared = {"arch": self.teacher_arch, "trust": self.trust, "classes": self.classes, "source": self.teacher}
-        return ModelEntry.model_validate(shared | self._teacher_table)
-
     def entries(self) -> list[ModelEntry]:
         return [self.entry(**model.given()) for model in self.models]
 
+    def teacher_entry(self, training: TrainOptions) -> ModelEntry:
+        """The flags for preprocessing describe the student; the teacher has its own table, or is worked out."""
+        shared = {"arch": training.teacher_arch, "trust": self.trust, "classes": self.classes}
+        return ModelEntry.model_validate(shared | table_of(self._config, training.teacher or ""))
 
-AnyOptions = TypeVar("AnyOptions", bound=Options)
-
-
-def parse(kind: type[AnyOptions], values: dict[str, Any], origin: str) -> AnyOptions:
-    try:
-        return kind(**values)
-    except ValidationError as error:
-        faults = {}
-        for fault in error.errors():
-            where = ".".join(str(part) for part in fault["loc"]).replace("_", "-")
-            unknown = fault["type"] == "extra_forbidden"
-            faults[where] = "there is no such setting" if unknown else fault["msg"].removeprefix("Value error, ")
-        text = "; ".join(f"{where}: {message}" if where else message for where, message in faults.items())
-        raise AuditError(f"In {origin}: {text}.", "`ncmi-audit COMMAND --help` lists the settings.") from None
-
-
-_PATH_KEYS = {
-    "data",
-    "labels",
-    "out",
-    "train",
-    "output",
-    "classes",
-    "source",
-    "teacher",
-    "arch",
-    "teacher_arch",
-    "preprocess",
-}
-
-
-def _anchored(table: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """Keys may be spelled as flags are, and paths are relative to the config file."""
-    values = {key.replace("-", "_"): value for key, value in table.items()}
-    for key in _PATH_KEYS & values.keys():
-        text = values[key]
-        if not isinstance(text, str) or re.match(r"\w{2,}:", text) or (key.endswith("arch") and ".py:" not in text):
-            continue
-        if re.search(r"[\x00-\x1f]", text):
-            raise AuditError(
-                f"In the config, {key} = {text!r}: inside double quotes TOML reads a backslash as an escape.",
-                "Write the path with forward slashes or in single quotes.",
-            )
-        values[key] = str(folder / Path(text.replace("\\", "/")).expanduser())
-    return values
-
-
-def read_config(path: Path) -> dict[str, Any]:
-    try:
-        values = _anchored(tomllib.loads(path.read_text(encoding="utf-8-sig")), path.parent)
-    except (OSError, UnicodeDecodeError, tomllib.TOMLDecodeError) as error:
-        raise AuditError(
-            f"The config {path} cannot be read: {brief(error)}",
-            "Save it as TOML in UTF-8, and write paths with forward slashes or in single quotes.",
-        ) from None
-    if isinstance(models := values.get("models"), list):
-        values["models"] = [_anchored(m if isinstance(m, dict) else {"source": m}, path.parent) for m in models]
-    return parse(Settings, values, str(path)).model_dump(exclude_unset=True)
-
-
-def same_source(first: str, second: str) -> bool:
-    return first == second or Path(first).resolve() == Path(second).resolve()
+    def stage_entries(self, names: list[str]) -> list[StageEntry]:
+        """Each with the options of the config's next table of that name, if there is one."""
+        tables = [StageEntry(**table) for table in self._config.get("stages", [])]
+        entries = []
+        for name in names:
+            place = next((place for place, table in enumerate(tables) if table.name == name), None)
+            entries.append(StageEntry(name=name) if place is None else tables.pop(place))
+        return entries
 
 
 def table_of(config: dict[str, Any], source: str) -> dict[str, Any]:
     """What the config says of one model."""
     tables = (table for table in config.get("models", []) if same_source(table["source"], source))
     return next(tables, {}) | {"source": source}
-
-
-def combine(config: dict[str, Any], flags: dict[str, Any], sources: Sequence[str] = ()) -> Settings:
-    """Flags win over the config, its [[models]] tables included. `sources` replace the config's list of models."""
-    tables = [table_of(config, source) for source in sources] or config.get("models", [])
-    models = [{name: value for name, value in table.items() if name not in flags} for table in tables]
-    settings = parse(Settings, config | flags | {"models": models}, "the options")
-    settings._from_config = frozenset(set(config).union(*models) - set(flags))
-    settings._teacher_table = table_of(config, settings.teacher) if settings.teacher else {}
-    return settings
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-def command_line(name: str, sources: Sequence[str], flags: dict[str, Any]) -> str:
-    texts = {key: ",".join(map(str, value)) if isinstance(value, list) else str(value) for key, value in flags.items()}
-    pairs = ([flag(key)] if flags[key] is True else [flag(key), text] for key, text in texts.items())
-    return shlex.join(["ncmi-audit", name, *sources, *(word for pair in pairs for word in pair)])

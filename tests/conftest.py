@@ -1,11 +1,14 @@
 import os
 import shutil
+import sys
+import textwrap
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 
+from ncmi_audit import registry
 from tests.support.world import draw, export, trained, truth, write_folder
 
 if os.environ.get("PYTEST_XDIST_WORKER"):  # the workers already fill the cores
@@ -69,3 +72,24 @@ def browser():
 
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=path)
+
+
+@pytest.fixture
+def register(monkeypatch):
+    """Installs a stranger's package: an entry point for each call, and its code as the module `strange`."""
+
+    def add(kind, line, code=""):
+        Path("site/stranger-1.dist-info").mkdir(parents=True, exist_ok=True)
+        Path("site/stranger-1.dist-info/METADATA").write_text("Name: stranger\nVersion: 1\n")
+        for name, text in {
+            "stranger-1.dist-info/entry_points.txt": f"[ncmi_audit.{kind}]\n{line}",
+            "strange.py": code,
+        }.items():
+            with Path("site", name).open("a") as file:
+                file.write(textwrap.dedent(text) + "\n")
+        monkeypatch.syspath_prepend(Path("site").absolute())
+        registry.forget()
+
+    yield add
+    sys.modules.pop("strange", None)
+    registry.forget()

@@ -8,20 +8,20 @@ import numpy as np
 from ncmi_audit.errors import AuditError, listing
 from ncmi_audit.measures.class_drops import ClassDrops
 from ncmi_audit.measures.statistics import wilson_interval
-from ncmi_audit.record import Comparison, DataRecord, Finding, Gate, Interval, ModelRecord, SplitScores
-from ncmi_audit.settings import Gates, Settings, flag
+from ncmi_audit.options import ScoreGate, flag
+from ncmi_audit.record import Comparison, DataRecord, Finding, Gate, Interval, ModelRecord, ProbeRecord, SplitScores
+from ncmi_audit.settings import Gates, Settings
 
 _SLACK = 1e-9  # a drop of exactly the limit passes, whatever the rounding
 _NEGLIGIBLE = 0.01  # the share of a split that may be left out before luck in the sample matters
 
 
-def check_possible(settings: Settings, models: int, probes: list[str]) -> list[Finding]:
+def check_possible(settings: Settings, has_baseline: bool) -> list[Finding]:
     """A gate that could not be judged must not pass in silence, nor be found only after the work."""
-    if settings.min_robust_accuracy is not None and "adversarial" not in probes:
-        raise AuditError("--min-robust-accuracy needs the adversarial probe.", "Add it to --probes.")
-    findings, cause = [], "holds a model against a baseline, but there is one model."
+    findings = []
+    cause = "holds a model against a baseline, but there is one model."
     for name in ("max_drop", "max_class_drop"):
-        if getattr(settings, name) is None or models > 1:
+        if getattr(settings, name) is None or has_baseline:
             continue
         if settings.origin(name) == "flags":
             raise AuditError(f"{flag(name)} {cause}", "Give the baseline first.")
@@ -43,6 +43,7 @@ class Evidence:
     must_not_be_worse: bool
     may_loosen: bool = False  # its loss aims at a higher NCMI
     advice: dict[str, str] = field(default_factory=dict)  # by gate, from whatever made the model
+    failure: AuditError | None = None  # of a stage that was to follow
 
 
 @dataclass
@@ -118,15 +119,21 @@ def _read(name: str, limit: float, evidence: Evidence) -> Reading | None:
             return _against(name, limit, what, "", sum(scores.ncmi_interval) / 2, scores.ncmi_interval)
         case "max_ncmi":
             return _against(name, limit, "NCMI", "", None)
-        case "min_robust_accuracy":
-            attack = model.probes.get("adversarial")
-            robust = _percent(attack.scores.get("robust_accuracy"), attack.samples) if attack else (None, None)
-            return _against(name, limit, "Accuracy under a gradient attack at ε = 1/255", " %", *robust)
         case "max_size_mb":
             return _against(name, limit, "Size", " MB", model.size_bytes and model.size_bytes / 1e6)
         case "max_latency_ms":
             return _against(name, limit, "Latency", " ms", model.latency_ms)
     return None
+
+
+def _read_score(gate: ScoreGate, probe: ProbeRecord | None) -> Reading:
+    score = probe.scores.get(gate.score) if probe else None
+    if gate.percent:
+        return _against(gate.name, gate.limit, gate.what, " %", *_percent(score, probe.samples if probe else 0))
+    reading = _against(gate.name, gate.limit, gate.what, "", score)
+    if probe and gate.score not in probe.scores:
+        reading.text += f" That probe's scores are: {listing(probe.scores) or 'none'}."
+    return reading
 
 
 _ADVICE = {
@@ -135,7 +142,6 @@ _ADVICE = {
     "min_accuracy": "Check the preprocessing and the worst samples; then it needs more training or a larger model.",
     "min_class_recall": "Check that class's labels among the worst samples, and add training images for it.",
     "max_ncmi": "Look at the classes with the highest NCMI. More images a class narrow the interval.",
-    "min_robust_accuracy": "Only training against attacks raises this much.",
     "max_size_mb": "Make it smaller with `ncmi-audit compress`, or allow a larger --max-size-mb.",
     "max_latency_ms": "Time it on an idle machine like your target, or try `ncmi-audit compress --goal latency`.",
 }
@@ -168,14 +174,14 @@ def _shortfall(name: str, limit: float, sure: bool, evidence: Evidence) -> tuple
     return None
 
 
-def _limit_gate(name: str, limit: float, reading: Reading, evidence: Evidence) -> Gate:
+def _limit_gate(name: str, limit: float, reading: Reading, advice: str, evidence: Evidence) -> Gate:
     gate = Gate(model=evidence.model.name, name=name, limit=limit, **vars(reading))
     if evidence.scores.collapsed:
         gate.passed, gate.advice = False, _COLLAPSE_ADVICE
         gate.text += " But it has collapsed, and so fails every gate."
     elif not gate.passed:
         by_luck = evidence.data.left_out and not gate.sure
-        gate.advice = _SCORE_ALL if by_luck else evidence.advice.get(name, _ADVICE[name])
+        gate.advice = _SCORE_ALL if by_luck else evidence.advice.get(name, advice)
     elif shortfall := _shortfall(name, limit, gate.sure, evidence):
         gate.passed, gate.sure, gate.advice = False, False, shortfall[1]
         gate.text += f" It cannot pass, because {shortfall[0]}."
@@ -190,13 +196,18 @@ def _worse(paired: Comparison, may_loosen: bool) -> str | None:
     return None
 
 
-def judge(evidence: Evidence, gates: Gates) -> list[Gate]:
+def judge(evidence: Evidence, gates: Gates, score_gates: list[tuple[str, ScoreGate]]) -> list[Gate]:
     """The gates that were asked for, then any failure of those that hold for every model that a job makes."""
-    limits = {name: getattr(gates, name) for name in Gates.model_fields}
+    limits = {name: getattr(gates, name) for name in _ADVICE}
     if gates.max_drop is not None or evidence.must_not_be_worse:
         limits["max_class_drop"] = gates.class_drop_limit
-    readings = {name: _read(name, limit, evidence) for name, limit in limits.items() if limit is not None}
-    found = [_limit_gate(name, limits[name], reading, evidence) for name, reading in readings.items() if reading]
+    found = []
+    for name, limit in limits.items():
+        if limit is not None and (reading := _read(name, limit, evidence)):
+            found.append(_limit_gate(name, limit, reading, _ADVICE[name], evidence))
+    for probe, gate in score_gates:
+        reading = _read_score(gate, evidence.model.probes.get(probe))
+        found.append(_limit_gate(gate.name, gate.limit, reading, gate.advice, evidence))
     model, scores = evidence.model, evidence.scores
     if evidence.made and scores.collapsed:
         text = f"It has collapsed: balanced accuracy is {scores.balanced_accuracy:.1%}, near chance."
@@ -204,4 +215,7 @@ def judge(evidence: Evidence, gates: Gates) -> list[Gate]:
     elif evidence.must_not_be_worse and model.comparison and (worse := _worse(model.comparison, evidence.may_loosen)):
         advice = "Keep the original. Check the training labels, or try a lower --lr."
         found.append(Gate(model=model.name, name="not_worse", passed=False, text=worse, advice=advice))
+    if failure := evidence.failure:
+        text = f"{failure.cause} This model is what the stages before it made."
+        found.append(Gate(model=model.name, name="all_stages_ran", passed=False, text=text, advice=failure.remedy))
     return found

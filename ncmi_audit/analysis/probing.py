@@ -6,10 +6,12 @@ import numpy as np
 import torch
 
 from ncmi_audit import registry
-from ncmi_audit.contracts import Probe, ProbeContext, ProbeResult
+from ncmi_audit.contracts import USUAL_NEEDS, Need, Probe, ProbeContext, ProbeResult
 from ncmi_audit.data.pixels import unit_pixels
 from ncmi_audit.data.sampling import balanced_subset, proportional_subset
 from ncmi_audit.errors import AuditError, Unsupported, brief
+from ncmi_audit.options import ScoreGate, flag
+from ncmi_audit.plugin_options import PluginOptions
 from ncmi_audit.record import Finding, ProbeRecord
 from ncmi_audit.scoring.scorer import Scored
 from ncmi_audit.settings import Settings
@@ -19,20 +21,43 @@ _FEWEST, _MOST, _MAC_BUDGET = 50, 1000, 2.5e11
 _PIXEL_BUDGET = 2**26  # the subset is held in memory, as floats and more than once
 
 
-def chosen_probes(settings: Settings) -> tuple[dict[str, Probe], list[Finding]]:
+def chosen_probes(settings: Settings, plugins: PluginOptions) -> tuple[dict[str, Probe], list[Finding]]:
     """Those named, else all that are installed. A broken plugin stops the job only if it was named."""
     probes, findings = dict[str, Probe](), []
     for name in registry.installed("probes") if settings.probes is None else settings.probes:
         try:
-            probes |= {} if name == "none" else {name: registry.load("probes", name)()}
+            if name != "none":
+                registry.load("probes", name)
         except AuditError as error:
             if settings.probes is not None or len(registry.installed("probes")[name]) > 1:
                 raise
             findings.append(Finding(level="warning", title=f"The {name} probe did not run", detail=error.cause))
+        else:
+            probes |= {} if name == "none" else {name: plugins.build("probes", name)}
     return probes, findings
 
 
-def probe_subset(subjects: list[Subject], labels: np.ndarray, settings: Settings) -> np.ndarray:
+def score_gates(settings: Settings, plugins: PluginOptions, probes: dict[str, Probe]) -> list[tuple[str, ScoreGate]]:
+    """Each with its probe's name. A gate on a probe that will not run must not pass in silence."""
+    gates = []
+    for (kind, name), declared in registry.all_options().items():
+        if kind == "probes":
+            gates += [(name, gate) for gate in plugins.parse(declared, use=name in probes).gates()]
+    for bound in ("min_score", "max_score"):
+        for address, limit in getattr(settings, bound).items():
+            probe, _, score = address.partition(".")
+            if not score:
+                raise AuditError(
+                    f"{flag(bound)} names {address}, which is no probe's score.", "Write it as PROBE.SCORE=X."
+                )
+            gates.append((probe, ScoreGate(bound, score, limit, f"The score {address}")))
+    for probe, gate in gates:
+        if probe not in probes:
+            raise AuditError(f"{flag(gate.name)} needs the {probe} probe.", "Add it to --probes.")
+    return gates
+
+
+def probe_subset(subjects: list[Subject], labels: np.ndarray, settings: Settings, spread: bool) -> np.ndarray:
     """The budget follows from the costliest model's MACs and never from a clock, so a rerun probes the same images."""
     size = settings.probe_samples
     if size is None:
@@ -40,7 +65,7 @@ def probe_subset(subjects: list[Subject], labels: np.ndarray, settings: Settings
         macs = max(subject.macs or 0 for subject in subjects) or 20_000 * values
         size = int(max(_FEWEST, min(_MOST, _MAC_BUDGET / macs, _PIXEL_BUDGET / values))) // 10 * 10
     # Handfuls of a few classes give NCMI under each condition. A gate needs a fair sample of all classes.
-    subset = balanced_subset if settings.min_robust_accuracy is None else proportional_subset
+    subset = proportional_subset if spread else balanced_subset
     return subset(labels, size, settings.seed)
 
 
@@ -49,6 +74,19 @@ class Probed:
     indices: np.ndarray
     results: dict[str, ProbeResult] = field(default_factory=dict)
     findings: list[Finding] = field(default_factory=list)
+
+    def column_names(self) -> list[str]:
+        return [name for result in self.results.values() for name in (*result.columns, *result.split_columns)]
+
+    def columns(self, samples: int) -> dict[str, np.ndarray]:
+        """Each for the whole split, with NaN for the images that were not probed."""
+        columns = {}
+        for result in self.results.values():
+            for name, values in result.columns.items():
+                columns[name] = np.full(samples, np.nan)
+                columns[name][self.indices] = values
+            columns |= {name: np.asarray(values, float) for name, values in result.split_columns.items()}
+        return columns
 
     def records(self, labels: np.ndarray) -> dict[str, ProbeRecord]:
         return {
@@ -64,20 +102,33 @@ class Probed:
         }
 
 
+def _run(probe: Probe, needs: frozenset[Need], context: ProbeContext) -> ProbeResult:
+    if "gradients" in needs:
+        context.subject.differentiable(context.subject.device)
+    result = probe.run(context)
+    for columns, length in ((result.columns, len(context.labels)), (result.split_columns, len(context.scored.labels))):
+        if wrong := [name for name, values in columns.items() if len(values) != length]:
+            raise ValueError(f"its column {wrong[0]} does not have {length:,} values")
+    return result
+
+
 def run_probes(
     probes: dict[str, Probe], scored: Scored, indices: np.ndarray, baseline: Subject, settings: Settings
 ) -> Probed:
-    probed, subject = Probed(indices), scored.subject
-    if not probes:
-        return probed
-    if not subject.takes_images:
+    probed = Probed(indices)
+    subject = scored.subject
+    needs = {name: frozenset(getattr(probe, "needs", USUAL_NEEDS)) for name, probe in probes.items()}
+    need_images = {name for name in probes if needs[name] & {"inputs", "gradients"}}
+    if need_images and not subject.takes_images:
         detail = "Saved logits cannot be run on new images."
-        return Probed(indices, findings=[Finding(level="note", title="Robustness was not probed", detail=detail)])
+        probed.findings.append(Finding(level="note", title="Robustness was not probed", detail=detail))
     alike = baseline is not subject and baseline.takes_images and baseline.recipe.geometry == subject.recipe.geometry
     for name, probe in probes.items():
+        if name in need_images and not subject.takes_images:
+            continue
         context = ProbeContext(
             subject=subject,
-            images=unit_pixels(scored.pixels.batch(indices)),
+            images=unit_pixels(scored.pixels.batch(indices)) if name in need_images else torch.empty(0),
             labels=torch.from_numpy(scored.labels[indices]),
             logits=scored.store.take(indices),
             scored=scored,
@@ -85,8 +136,8 @@ def run_probes(
             settings=settings,
         )
         try:
-            result = probed.results[name] = probe.run(context)
-            probed.findings += result.findings
+            probed.results[name] = _run(probe, needs[name], context)
+            probed.findings += probed.results[name].findings
         except Unsupported as reason:
             detail = f"It needs what this model cannot give: {reason.cause}."
             probed.findings.append(Finding(level="note", title=f"The {name} probe did not run", detail=detail))

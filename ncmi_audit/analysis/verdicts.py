@@ -17,7 +17,7 @@ def _change(paired: Comparison) -> str:
 
 
 def _alone(audit: Audit) -> Verdict:
-    model = audit.models[-1]
+    (model,) = audit.with_role("result")
     scores = model.splits[audit.sign_off]
     low, high = scores.error_interval or (0, 1)
     headline = f"{model.name} is right on {1 - scores.error:.1%} of {scores.samples:,} images."
@@ -78,11 +78,16 @@ def _cost(first: ModelRecord, model: ModelRecord) -> list[str]:
 
 
 def _compressed(audit: Audit) -> Verdict:
-    first, model = audit.models[0], audit.models[-1]
+    (first,) = audit.with_role("original")
+    (model,) = audit.with_role("result")
     smaller, faster = _ratios(first, model)
     gain = f"{smaller:.1f} times smaller" if smaller and smaller > 1.05 else "no smaller"
     gain = f"{gain} and {faster:.1f} times faster" if faster and faster >= _FASTER else f"{gain}, not faster"
-    detail = [_top1(first, model, audit.sign_off), *_cost(first, model), *(step.summary for step in audit.compression)]
+    detail = [
+        _top1(first, model, audit.sign_off),
+        *_cost(first, model),
+        *(stage.summary for stage in audit.stages if stage.summary),
+    ]
     if audit.passed and not all(gate.sure for gate in audit.gates):
         detail.append("There are too few images to be sure that the true figure is within the limit.")
         return Verdict(tone="neutral", headline=f"It meets the limit on these images, and is {gain}.", detail=detail)
@@ -106,30 +111,35 @@ def _rescaling(before: SplitScores, after: SplitScores) -> list[str]:
 
 
 def _against_control(audit: Audit, scored: list[Scored]) -> list[str]:
-    if len(audit.training) < 2:
+    places = {model.role: place for place, model in enumerate(audit.models)}
+    if "control" not in places:
         return []
-    paired, (control, result) = compare(*scored[-2:]), (model.splits[audit.sign_off] for model in audit.models[-2:])
+    paired = compare(scored[places["control"]], scored[places["result"]])
+    control, result = (audit.with_role(role)[0].splits[audit.sign_off] for role in ("control", "result"))
     effect = ("cost accuracy", "made no measurable difference to accuracy", "gained accuracy")[paired.direction + 1]
-    line = (
-        f"Against cross-entropy at equal budget and seed, {audit.training[-1].loss} itself {effect}: {_change(paired)}."
-    )
+    line = f"Against cross-entropy at equal budget and seed, the loss itself {effect}: {_change(paired)}."
     if None not in (control.ncmi_fitted, result.ncmi_fitted):
         line += f" NCMI at the best temperature is {result.ncmi_fitted:.4f}, against {control.ncmi_fitted:.4f}."
     return [f"{line} This is one seed."]
 
 
-def _fine_tuned(audit: Audit, scored: list[Scored]) -> Verdict:
-    first, model = audit.models[0], audit.models[-1]
+def _improved(audit: Audit, scored: list[Scored]) -> Verdict:
+    (first,) = audit.with_role("original")
+    (model,) = audit.with_role("result")
     before, after, paired = first.splits[audit.sign_off], model.splits[audit.sign_off], model.comparison
     assert paired
     tone: Tone = "neutral"
+    new = "The fine-tuned model" if audit.training else "The new model"
     if paired.direction > 0:
-        tone, headline = "good", "The fine-tuned model is better: it is more accurate."
+        tone, headline = "good", f"{new} is better: it is more accurate."
     elif paired.tighter > 0 and paired.change >= 0:
-        tone, headline = "good", "The fine-tuned model is as accurate, and its classes are tighter."
+        tone, headline = "good", f"{new} is as accurate, and its classes are tighter."
+    elif paired.direction < 0:
+        headline = f"{new} is {-100 * paired.change:.1f} points less accurate, which is within the limit."
     else:
-        headline = "Fine-tuning made no clear gain, and cost no measurable accuracy."
-    detail = [_top1(first, model, audit.sign_off), *_rescaling(before, after), *_against_control(audit, scored)]
+        headline = f"{new} makes no clear gain, and costs no measurable accuracy."
+    detail = [_top1(first, model, audit.sign_off), *(stage.summary for stage in audit.stages if stage.summary)]
+    detail += [*_rescaling(before, after), *_against_control(audit, scored)]
     return Verdict(tone=tone, headline=headline, detail=detail)
 
 
@@ -141,6 +151,8 @@ def _refusal(audit: Audit) -> str:
     (model,) = (model for model in audit.models if model.name == models[0])
     if model.splits[audit.sign_off].collapsed:
         reason = "it has collapsed"
+    elif "all_stages_ran" in names:
+        reason = "a stage did not finish"
     elif "not_worse" in names:
         reason = "it is worse than the original"
     elif any(gate.name == "max_class_drop" and gate.sure for gate in failed):
@@ -154,20 +166,21 @@ def _refusal(audit: Audit) -> str:
 
 def conclude(audit: Audit, scored: list[Scored]) -> Verdict:
     """`scored` holds each model's outputs on the sign-off split. The tone is bad exactly when a gate failed."""
-    if audit.kind == "compress":
+    made = any(model.parent for model in audit.models)
+    if made and audit.compression:
         verdict = _compressed(audit)
-    elif audit.kind == "finetune":
-        verdict = _fine_tuned(audit, scored)
-    elif audit.kind == "train" or len(audit.models) == 1:
+    elif made:
+        verdict = _improved(audit, scored)
+    elif not audit.with_role("original"):
         verdict = _alone(audit)
         verdict.detail += _against_control(audit, scored)
     else:
         verdict = _field(audit)
     if not audit.passed:
-        facts = [] if audit.kind in ("compress", "finetune") else [verdict.headline]
+        facts = [] if made else [verdict.headline]
         return Verdict(tone="bad", headline=_refusal(audit), detail=facts + verdict.detail)
     if any(finding.level == "problem" for _, finding in audit.attention()):
         verdict.tone = "neutral"
-    if audit.kind == "run" and audit.gates:
+    if audit.gates and not audit.stages:
         verdict.headline = f"Every gate passed. {verdict.headline}"
     return verdict

@@ -7,34 +7,32 @@ import sys
 import threading
 from collections.abc import Sequence
 from functools import partial
-from importlib import import_module
 from pathlib import Path
 from typing import Any, NoReturn
 
 import click
 
 from ncmi_audit import registry
-from ncmi_audit.cli.options import given, job_command
+from ncmi_audit.cli.options import JobCommand, given
 from ncmi_audit.cli.summary import summarise
+from ncmi_audit.config import CONFIG_NAME, combine, command_line, read_config
 from ncmi_audit.errors import AuditError
+from ncmi_audit.options import Preset
 from ncmi_audit.progress import printable, say
-from ncmi_audit.settings import (
-    CONFIG_NAME,
-    Compression,
-    DataOptions,
-    Gates,
-    ModelOptions,
-    RunOptions,
-    Settings,
-    Training,
-    combine,
-    command_line,
-    read_config,
-)
+from ncmi_audit.settings import Settings
 
 REFUSED, GATE_FAILED, INTERRUPTED = 2, 3, 130
-_COMMON = (DataOptions, ModelOptions, RunOptions, Gates)
-_MODULES = {"run": "run", "finetune": "learn", "train": "learn", "compress": "compress"}
+_RUN = Preset(
+    help="""Audit models on labelled images. With several, the first is the baseline.
+
+    MODEL is a file, a folder or a hub name that an installed loader reads: `ncmi-audit plugins` lists them. With none,
+    the config's models are audited. With --stages, or [[stages]] in the config, they are applied to the model and the
+    result is signed off.
+    """,
+    stages=list,
+    offers=lambda stage: True,
+    without=(),
+)
 
 
 def _stop(cause: str, remedy: str, status: int = REFUSED) -> NoReturn:
@@ -43,6 +41,26 @@ def _stop(cause: str, remedy: str, status: int = REFUSED) -> NoReturn:
 
 
 class Main(click.Group):
+    """The commands that make models are plugins. Each command's flags are built only when it is used."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return sorted({"run", *self.commands, *registry.installed("commands")})
+
+    def get_command(self, ctx: click.Context, name: str) -> click.Command | None:
+        if name == "run":
+            models = click.Argument(["models"], nargs=-1, metavar="MODEL...")
+            return JobCommand(name, _RUN, [models], partial(_job, name, False))
+        if name in self.commands or name not in registry.installed("commands"):
+            return self.commands.get(name)
+        try:
+            found = registry.load("commands", name)
+        except AuditError as error:
+            return click.Command(name, callback=partial(_stop, error.cause, error.remedy), help="BROKEN")
+        if not isinstance(found, Preset):
+            return found
+        arguments = [click.Argument(["model"], required=False)] if found.takes_model else []
+        return JobCommand(name, found, arguments, partial(_job, name, found.takes_model))
+
     def main(self, *args: Any, **kwargs: Any) -> Any:
         if isinstance(sys.stdout, io.TextIOWrapper):  # λ and class names must survive a console that lacks them
             sys.stdout.reconfigure(errors="backslashreplace")
@@ -83,13 +101,13 @@ def main() -> None:
     """
 
 
-def _settings(name: str, sources: Sequence[str], values: dict[str, Any]) -> tuple[Settings, str]:
-    """The job's settings, and a command that repeats it."""
+def _settings(name: str, recall: bool, sources: Sequence[str], values: dict[str, Any]) -> tuple[Settings, str]:
+    """The job's settings, and a command that repeats it. With `recall`, the latest run fills in what is missing."""
     flags = given(values)
     asked = flags.pop("config", None)
     path = Path(asked or CONFIG_NAME)
     config = read_config(path) if asked or path.exists() else {}
-    if name in ("finetune", "compress"):
+    if recall:
         no_model, no_data = not sources, "data" not in flags
         if taken := ["model"] * (no_model and bool(config.get("models"))) + ["data"] * (no_data and "data" in config):
             say(f"Using the {' and the '.join(taken)} from {path}.")
@@ -103,68 +121,22 @@ def _settings(name: str, sources: Sequence[str], values: dict[str, Any]) -> tupl
     return combine(config, flags, sources), command_line(name, sources, flags | ({"config": path} if config else {}))
 
 
-def _job(name: str, sources: Sequence[str], values: dict[str, Any]) -> None:
-    settings, command = _settings(name, sources, values)
+def _job(name: str, recall: bool, /, models: Sequence[str] = (), model: str | None = None, **values: Any) -> None:
+    settings, command = _settings(name, recall, [model] if model else models, values)
     gc.disable()  # importing torch makes a million objects and no garbage
     try:
-        work = getattr(import_module(f"ncmi_audit.jobs.{_MODULES[name]}"), name)
+        from ncmi_audit.jobs.dispatch import execute
+        from ncmi_audit.jobs.job import Request
+        from ncmi_audit.jobs.latest import remember
     finally:
         gc.freeze()
         gc.enable()
-    if outcome := work(settings, command):
-        if name == "run":
-            import_module("ncmi_audit.jobs.latest").remember(outcome.folder)
+    if outcome := execute(Request(name, command, settings)):
+        if not outcome.audit.output:
+            remember(outcome.folder)
         click.echo(summarise(outcome.audit, outcome.folder))
         if not outcome.audit.passed:
             sys.exit(GATE_FAILED)
-
-
-@main.command
-@click.option("--out", type=Path, metavar="DIR", help="The folder to write. [default: reports/demo-<time>]")
-@click.option("--device", type=click.Choice(["auto", "cpu", "cuda"]), default="auto", help="Where models run.")
-def demo(out: Path | None, device: str) -> None:
-    """Train tiny models on digits, then audit, fine-tune and compress them. Needs no network."""
-    from ncmi_audit.demo import run_demo
-
-    for outcome in run_demo(out, device):
-        click.echo(summarise(outcome.audit, outcome.folder) + "\n")
-
-
-@job_command(*_COMMON)
-@click.argument("models", nargs=-1, metavar="MODEL...")
-def run(models: tuple[str, ...], **values: Any) -> None:
-    """Audit models on labelled images. With several, the first is the baseline.
-
-    MODEL is an .onnx file, PyTorch weights, timm:NAME, torchvision:NAME, hf:NAME, a Hugging Face folder, or saved
-    logits. With none, the config's models are audited.
-    """
-    _job("run", models, values)
-
-
-@job_command(Training, *_COMMON)
-@click.argument("model", required=False)
-def finetune(model: str | None, **values: Any) -> None:
-    """Fine-tune a model, with the CMIC loss by default, and audit it before and after.
-
-    With no MODEL or --data, they come from the config, else from the latest run in this folder.
-    """
-    _job("finetune", (model,) if model else (), values)
-
-
-@job_command(Training, *_COMMON, without="classes layout outputs")
-def train(**values: Any) -> None:
-    """Train --arch from fresh weights, and audit it."""
-    _job("train", (), values)
-
-
-@job_command(Compression, Training, *_COMMON, without="control")
-@click.argument("model", required=False)
-def compress(model: str | None, **values: Any) -> None:
-    """Make a smaller ONNX model that stays within --max-drop (1 point by default), and sign it off.
-
-    With no MODEL or --data, they come from the config, else from the latest run in this folder.
-    """
-    _job("compress", (model,) if model else (), values)
 
 
 @main.command
@@ -183,11 +155,8 @@ def plugins() -> None:
         click.echo(f"{kind}:")
         for name, points in registry.installed(kind).items():
             try:
-                about = (registry.load(kind, name).__doc__ or "").strip().partition("\n")[0]
+                about = registry.about(registry.load(kind, name))
+                registry.options(kind, name)
             except AuditError as error:
                 about = f"BROKEN: {error.cause}"
             click.echo(printable(f"  {name:<13} {about} [{registry.package(points[0])}]"))
-
-
-for _command in (run, finetune, train, compress):
-    main.add_command(_command)

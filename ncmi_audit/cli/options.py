@@ -6,9 +6,19 @@ from typing import Any, Literal, get_args, get_origin
 import click
 from pydantic.fields import FieldInfo
 
-from ncmi_audit.settings import CONFIG_NAME, Options, flag
+from ncmi_audit import registry
+from ncmi_audit.config import CONFIG_NAME
+from ncmi_audit.options import ModelOptions, Options, Preset, TrainOptions, flag
+from ncmi_audit.settings import DataOptions, Gates, PipelineOptions, RunOptions
 
-_HEADINGS = {"ModelOptions": "Model", "DataOptions": "Data", "RunOptions": "Audit"}
+_CORE: dict[str, type[Options]] = {"Data": DataOptions, "Model": ModelOptions, "Audit": RunOptions, "Gates": Gates}
+_SINGULAR = {
+    "models": "Model loader",
+    "datasets": "Dataset loader",
+    "probes": "Probe",
+    "losses": "Loss",
+    "stages": "Stage",
+}
 
 
 def _choices(annotation: Any) -> list[str]:
@@ -21,7 +31,7 @@ def _option(name: str, field: FieldInfo) -> click.Option:
     """Values stay text here: the settings parse them, as they do the config's."""
     if field.annotation is bool:
         return click.Option([flag(name)], is_flag=True, default=None, help=field.description)
-    default = ",".join(field.default) if isinstance(field.default, list) else field.default
+    default = ",".join(map(str, field.default)) if isinstance(field.default, list) else field.default
     text = f"{field.description} [default: {default}]" if default or default == 0 else field.description
     listed = (field.title or "").endswith("...")
     return click.Option(
@@ -29,31 +39,47 @@ def _option(name: str, field: FieldInfo) -> click.Option:
     )
 
 
-class JobCommand(click.Command):
-    """A command whose flags are the fields of some groups of settings, and whose help keeps those groups."""
+def _sections(preset: Preset) -> dict[str, list[click.Option]]:
+    """Each flag once, under the first that declares it. The training flags are shared, and stand together."""
+    plugins = {
+        f"{_SINGULAR[kind]} {name}": options
+        for (kind, name), options in registry.all_options().items()
+        if kind != "commands" and (kind != "stages" or preset.offers(name))
+    }
+    groups: dict[str, type[Options]] = {
+        "This command": preset.options,
+        **_CORE,
+        "Making a model": PipelineOptions,
+        **plugins,
+    }
+    sections: dict[str, list[click.Option]] = {}
+    listed = set(preset.without)
+    for heading, options in groups.items():
+        for name, field in options.model_fields.items():
+            if name not in listed:
+                listed.add(name)
+                sections.setdefault("Training" if name in TrainOptions.model_fields else heading, []).append(
+                    _option(name, field)
+                )
+    config = click.Option(["--config"], metavar="FILE", help=f"Settings in TOML. [default: {CONFIG_NAME}, if there]")
+    sections["Audit"].append(config)
+    return sections
 
-    def __init__(self, *args: Any, groups: tuple[type[Options], ...], without: str = "", **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self.sections = {
-            _HEADINGS.get(group.__name__, group.__name__): [
-                _option(name, field) for name, field in group.model_fields.items() if name not in without.split()
-            ]
-            for group in groups
-        }
-        config = click.Option(
-            ["--config"], metavar="FILE", help=f"Settings in TOML. [default: {CONFIG_NAME}, if there]"
-        )
-        self.sections["Audit"].append(config)
-        self.params += [option for options in self.sections.values() for option in options]
+
+class JobCommand(click.Command):
+    """A command whose flags are the core's settings and the installed plugins' options, in groups."""
+
+    def __init__(
+        self, name: str, preset: Preset, arguments: list[click.Argument], callback: Callable[..., None]
+    ) -> None:
+        self.sections = _sections(preset)
+        options = [option for options in self.sections.values() for option in options]
+        super().__init__(name, callback=callback, params=[*arguments, *options], help=preset.help)
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         for heading, options in self.sections.items():
             with formatter.section(heading):
                 formatter.write_dl([row for option in options if (row := option.get_help_record(ctx))], col_max=28)
-
-
-def job_command(*groups: type[Options], without: str = "") -> Callable[[Callable[..., Any]], click.Command]:
-    return click.command(cls=JobCommand, groups=groups, without=without)
 
 
 def given(values: dict[str, Any]) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from ncmi_audit.errors import AuditError, brief
-from ncmi_audit.settings import Preparation
+from ncmi_audit.options import Preparation
 
 
 def read_archive(path: Path) -> dict[str, np.ndarray]:

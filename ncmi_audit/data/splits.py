@@ -1,8 +1,11 @@
 """Finding the splits at a path, the one that signs off, and the training split beside it."""
 
 import re
+from collections.abc import Callable
 from dataclasses import replace
+from operator import methodcaller
 from pathlib import Path
+from typing import Any
 
 from ncmi_audit import registry
 from ncmi_audit.contracts import Split
@@ -11,9 +14,13 @@ from ncmi_audit.errors import AuditError, listing
 from ncmi_audit.settings import Settings
 
 TRAIN_NAMES = ("train", "training")
-SIGN_OFF_NAMES = ("val", "validation", "valid", "dev", "eval", "test", "testing")
+VALIDATION_NAMES = ("val", "validation", "valid", "dev", "eval")
+TEST_NAMES = ("test", "testing")
+SIGN_OFF_NAMES = VALIDATION_NAMES + TEST_NAMES
 SPLIT_NAMES = TRAIN_NAMES + SIGN_OFF_NAMES
 _LITTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information", "thumbs.db"}
+
+Build = Callable[[str, str], Any]  # a plugin of a kind and name, with its options
 
 
 def visible(name: str) -> bool:
@@ -41,12 +48,13 @@ def split_folders(path: Path) -> list[Path]:
     return named if len(named) > 1 and 2 * len(named) > len(folders) else []
 
 
-def load_splits(path: Path, settings: Settings) -> dict[str, Split]:
+def load_splits(path: Path, settings: Settings, build: Build) -> dict[str, Split]:
     if not path.exists():
         raise AuditError(f"There is nothing at {path}.", "Check the path to the labelled images.")
     splits: dict[str, Split] = {}
     for source in (not settings.labels and split_folders(path)) or [path]:
-        splits |= registry.loader_for("datasets", source, settings).load(source, settings)
+        name = registry.loader_for("datasets", source, methodcaller("accepts", source, settings))
+        splits |= build("datasets", name).load(source, settings)
     if not splits or not all(splits.values()):
         raise AuditError(f"{path} holds no labelled images, or a split with none.", "Check the path.")
     return {name: with_tidy_columns(split) for name, split in splits.items()}
@@ -83,23 +91,24 @@ def train_name(splits: dict[str, Split]) -> str | None:
     return next((name for name in splits if name.lower() in TRAIN_NAMES), None)
 
 
-def load_training(path: Path, settings: Settings) -> Split:
-    # --labels describes --data; training images bring their own label file.
-    splits = load_splits(path, settings.model_copy(update={"labels": None}))
-    if (name := train_name(splits)) is None and len(splits) > 1:
-        raise AuditError(f"{path} holds {listing(splits)}, but no train split.", "Point --train at one split.")
+def load_named(path: Path, names: tuple[str, ...], settings: Settings, build: Build) -> Split:
+    # --labels describes --data; other images bring their own label file.
+    splits = load_splits(path, settings.model_copy(update={"labels": None}), build)
+    name = next((name for name in splits if name.lower() in names), None)
+    if name is None and len(splits) > 1:
+        raise AuditError(f"{path} holds {listing(splits)}, but no {names[0]} split.", "Point --train at one split.")
     return splits[name] if name else splits.popitem()[1]
 
 
-def training_beside(path: Path) -> Path | None:
-    """Where the train split next to an audited one is, if there is one."""
+def split_beside(path: Path, names: tuple[str, ...]) -> Path | None:
+    """Where the split of one of these names next to an audited one is, if there is one."""
     parent = path.absolute().parent
     found = [
         sibling
         for sibling in sorted(parent.iterdir())
         if (sibling.is_dir() if path.is_dir() else sibling.suffix == path.suffix)
         and visible(sibling.name)
-        and split_name(sibling).lower() in TRAIN_NAMES
+        and split_name(sibling).lower() in names
     ]
     if not found or any(sibling.samefile(path) for sibling in found):
         return None

@@ -1,6 +1,5 @@
-"""A job's images: the audited splits, and the training images, which are kept apart from them."""
+"""A job's images: the audited splits, what was left out of them, and the training split beside them."""
 
-import hashlib
 from pathlib import Path
 
 import numpy as np
@@ -9,8 +8,8 @@ from ncmi_audit.contracts import Split
 from ncmi_audit.data import splits as finder
 from ncmi_audit.data.copies import find_copies, fingerprints
 from ncmi_audit.data.geometry import Geometry
-from ncmi_audit.data.pixels import LenientPixels, Pixels, UnreadableImage, unreadable
-from ncmi_audit.data.sampling import covering_subset, hold_out, limited, spare_subset
+from ncmi_audit.data.pixels import Pixels, UnreadableImage, unreadable
+from ncmi_audit.data.sampling import limited
 from ncmi_audit.errors import AuditError, listing
 from ncmi_audit.progress import say
 from ncmi_audit.record import DataRecord, Finding
@@ -23,17 +22,16 @@ def _present(split: Split) -> list[str]:
 
 
 class Images:
-    def __init__(self, splits: dict[str, Split], settings: Settings) -> None:
+    def __init__(self, splits: dict[str, Split], settings: Settings, build: finder.Build) -> None:
         self.settings, self.sign_off = settings, finder.choose_sign_off(splits, settings.split)
         audited = splits[self.sign_off]
         self.splits = {self.sign_off: audited} | {name: finder.in_step_with(audited, s) for name, s in splits.items()}
         self.train: Split | None = None
-        self.training_digest = ""  # of the pixels that `unseen` drew from
+        self._build = build
         self.findings = [finding for split in splits.values() for finding in split.findings]
         self.keep = False  # whether decoded images will be wanted again
         self._classes_given = {name: _present(split) for name, split in self.splits.items()}
         self._pixels: dict[tuple[str, Geometry], Pixels] = {}
-        self._unseen: Pixels | None = None
         self._skipped: dict[str, list[str]] = {}
         self._left_out: dict[str, int] = {}
         self._also_in_train: int | None = None
@@ -49,46 +47,13 @@ class Images:
         say(detail)
         self.findings.append(Finding(level="note", title=title, detail=detail))
 
-    def find_training(self) -> None:
-        """--train, else a holdout, else the train split in or beside --data. It is then not among those audited."""
-        settings, name = self.settings, finder.train_name(self.splits)
-        own = self.splits.pop(name) if name and name != self.sign_off else None
-        if settings.train and settings.holdout:
-            raise AuditError("--train and --holdout both say where the training images are.", "Give one of them.")
-        if settings.group_by and not settings.holdout:
-            raise AuditError("--group-by says how --holdout divides the data.", "Give --holdout too, or leave it out.")
-        if settings.train:
-            self.train = finder.in_step_with(self.audited, finder.load_training(settings.train, settings))
-        elif settings.holdout:
-            finder.require_columns(self.audited, list(filter(None, [settings.group_by])))
-            self.train, self.splits[self.sign_off] = hold_out(
-                self.audited, settings.holdout, settings.group_by, settings.seed
-            )
-            self.note(
-                "Only a held-out part was audited",
-                f"{len(self.audited):,} images were held out for the audit, and the other {len(self.train):,} "
-                "trained on. "
-                "If the original model was trained on them, its figures flatter it.",
-            )
-        elif own is not None:
-            self.train = own
-        elif settings.data and (beside := finder.training_beside(settings.data)):
-            self.train = finder.in_step_with(self.audited, finder.load_training(beside, settings))
-            say(f"Training images: {self.train.source}, found beside the audited split.")
+    def load_beside(self, path: Path, names: tuple[str, ...]) -> Split:
+        """Another split of the same data, by one of these names if `path` holds several."""
+        return finder.in_step_with(self.audited, finder.load_named(path, names, self.settings, self._build))
 
-    def set_aside(self, most: int) -> Split:
-        """Images for a search, taken out of the sign-off split."""
-        whole = self.audited
-        chosen = spare_subset(whole.labels, min(most, len(whole) // 5), self.settings.seed)
-        if len(chosen) < 4:
-            raise AuditError(f"{len(whole)} images are too few to calibrate on and to sign off.", "Give --train too.")
-        self.splits[self.sign_off] = whole.take(np.setdiff1d(np.arange(len(whole)), chosen))
-        self.note(
-            "Some images were set aside for calibration",
-            f"With no training images, {len(chosen):,} of {len(whole):,} guided the search and were left out "
-            "of the sign-off.",
-        )
-        return whole.take(chosen)
+    def audit_only(self, part: Split) -> None:
+        self.splits[self.sign_off] = part
+        self._pixels = {key: pixels for key, pixels in self._pixels.items() if key[0] != self.sign_off}
 
     def readable(self, name: str, split: Split) -> Split:
         if not (self.settings.skip_unreadable and (bad := unreadable(split))):
@@ -132,43 +97,17 @@ class Images:
     def pixels(self, name: str, geometry: Geometry) -> Pixels:
         return self._pixels.setdefault((name, geometry), Pixels(self.splits[name], geometry, self.keep))
 
-    def unseen(self, source: Split, geometry: Geometry, most: int | None = None) -> Pixels:
-        """Up to `most` of `source`, from every class that there is room for, and none a copy of an audited image."""
-        if self._unseen is None:
-            self._unseen = self._without_copies(
-                LenientPixels(source, geometry, keep=len(source) <= 2 * (most or len(source)))
-            )
-        pixels = self._unseen
-        if most is not None and most < len(pixels.split):
-            pixels = pixels.take(covering_subset(pixels.split.labels, most, self.settings.seed))
-        split = self.readable("the training images", pixels.split)
-        return pixels if split is pixels.split else Pixels(split, geometry, keep=True)
-
-    def _without_copies(self, pixels: Pixels) -> Pixels:
-        training, repeated = fingerprints(pixels), np.zeros(len(pixels.split), bool)
-        self.training_digest = hashlib.sha256(training.digests.tobytes()).hexdigest()
-        for name in self.splits:
-            audited, copies = find_copies(fingerprints(self.pixels(name, pixels.geometry)), training)
-            repeated |= copies
-            if name == self.sign_off:
-                self._count_overlap(audited, " Their copies were not used in this job.")
-        if repeated.all():
-            raise AuditError(
-                f"Every image of {pixels.split.source} is also audited, and no model may learn from its sign-off.",
-                "Give other images with --train, or divide --data with --holdout FRACTION.",
-            )
-        return pixels.take(np.flatnonzero(~repeated))
-
     def check_overlap(self, geometry: Geometry) -> None:
         """Where a train split is audited beside the sign-off split."""
         if (name := finder.train_name(self.splits)) and name != self.sign_off:
             audited, training = (fingerprints(self.pixels(each, geometry)) for each in (self.sign_off, name))
             scope = " Only the sample of the training images was searched." if self._left_out[name] else ""
-            self._count_overlap(find_copies(audited, training)[0], scope)
+            self.count_overlap(find_copies(audited, training)[0], scope)
 
-    def _count_overlap(self, repeated: np.ndarray, handling: str) -> None:
+    def count_overlap(self, repeated: np.ndarray, handling: str) -> None:
+        counted = self._also_in_train is not None
         self._also_in_train = int(repeated.sum())
-        if repeated.any():
+        if repeated.any() and not counted:
             names = (self.audited.ids[index] for index in np.flatnonzero(repeated).tolist())
             finding = Finding(
                 level="warning" if repeated.mean() > 0.005 else "note",

@@ -1,33 +1,52 @@
 """What every command does before its own work: devices, the output folder, the images, and loading models."""
 
+from __future__ import annotations
+
 import re
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING
 
 import torch
 
 from ncmi_audit import registry
 from ncmi_audit.analysis.gates import check_possible
-from ncmi_audit.analysis.probing import chosen_probes
-from ncmi_audit.contracts import Model, Probe, Split
+from ncmi_audit.analysis.probing import chosen_probes, score_gates
+from ncmi_audit.contracts import Model, ObjectLoader, Probe, Split, Trainable
 from ncmi_audit.data.pixels import UnreadableImage
 from ncmi_audit.data.splits import load_splits, split_folders, subfolders
 from ncmi_audit.devices import choose_device, exact_arithmetic
 from ncmi_audit.distributed import Ranks, launched
 from ncmi_audit.errors import AuditError
 from ncmi_audit.jobs.images import Images
+from ncmi_audit.jobs.spare_images import SpareImages
 from ncmi_audit.jobs.workspace import Workspace, default_folder, open_workspace, protect
-from ncmi_audit.record import CompressionRecord, Finding, TrainingRecord
+from ncmi_audit.options import ScoreGate
+from ncmi_audit.plugin_options import PluginOptions
+from ncmi_audit.record import Finding, StageRecord, TrainingRecord
 from ncmi_audit.settings import ModelEntry, Settings
-from ncmi_audit.subject.settle import settle
+from ncmi_audit.subject.resolve import resolve
 from ncmi_audit.subject.subject import Subject
-from ncmi_audit.subject.together import settle_all
+from ncmi_audit.subject.together import resolve_all
 
-Kind = Literal["run", "finetune", "train", "compress"]
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
+_CPU = torch.device("cpu")
+
+
+@dataclass
+class Request:
+    """What was asked for, on the command line or from Python."""
+
+    kind: str  # the command's name
+    command: str  # a line that repeats it
+    settings: Settings
+    model: object = None  # the first model, if it is in memory
+    splits: dict[str, Split] = field(default_factory=dict)  # those that are in memory
 
 
 def model_name(entry: ModelEntry) -> str:
@@ -44,33 +63,65 @@ def model_names(entries: list[ModelEntry]) -> list[str]:
 
 @dataclass
 class Job:
-    kind: Kind
-    command: str
-    settings: Settings
+    request: Request
+    plugins: PluginOptions
     device: torch.device
     ranks: Ranks
     workspace: Workspace
     images: Images
+    spare: SpareImages
     probes: dict[str, Probe]
+    score_gates: list[tuple[str, ScoreGate]]  # each with its probe's name
     inputs: list[Path]
     findings: list[Finding]
     training: list[TrainingRecord] = field(default_factory=list)
-    compression: list[CompressionRecord] = field(default_factory=list)
+    tuning: list[StageRecord] = field(default_factory=list)
+    compression: list[StageRecord] = field(default_factory=list)
     checkpoints: list[Path] = field(default_factory=list)
-    advice: dict[str, str] = field(default_factory=dict)  # by gate
+    accuracy_spent: bool = False  # a stage that may cost accuracy has run
+    may_loosen: bool = False  # a loss aimed at a higher NCMI
 
-    def open_model(self, entry: ModelEntry) -> Model:
-        model: Model = registry.loader_for("models", entry.source).load(entry.source, entry, self.device)
+    @property
+    def settings(self) -> Settings:
+        return self.request.settings
+
+    def wrap(self, model: object, entry: ModelEntry, device: torch.device) -> Model:
+        def accepts(loader: object) -> bool:
+            return isinstance(loader, ObjectLoader) and loader.accepts_object(model)
+
+        name = registry.loader_for("models", f"an object of type {type(model).__name__}", accepts)
+        return self.plugins.build("models", name).wrap(model, entry, device)
+
+    def open_model(self, entry: ModelEntry, live: object = None) -> Model:
+        if live is not None:
+            return self.wrap(live, entry, self.device)
+        name = registry.loader_for("models", entry.source, lambda loader: loader.accepts(entry.source))
+        model: Model = self.plugins.build("models", name).load(entry.source, entry, self.device)
         self.inputs += [*model.facts.files, *([entry.classes] if isinstance(entry.classes, Path) else [])]
         protect(self.inputs, self.workspace.targets)
         return model
 
+    def derive(self, parent: Subject, made: Trainable | ModelProto, device: torch.device | None = None) -> Subject:
+        """What a stage made of `parent`, fed as that is. A graph runs on the CPU, unless `device` says otherwise."""
+        entry = parent.entry
+        if not isinstance(made, Trainable):
+            entry = entry if parent.is_onnx else entry.model_copy(update={"output_name": None})
+            return parent.with_model(self.wrap(made, entry, device or _CPU), entry)
+        if made.as_model:
+            return parent.with_model(made.as_model(self.device), entry)
+        path = Path(tempfile.mkdtemp(dir=self.workspace.scratch), f"model{made.suffixes[0]}")
+        made.save(path, parent.preparation())
+        return parent.with_model(self.open_model(entry.model_copy(update={"source": str(path)})), entry)
+
+    def as_onnx(self, subject: Subject, device: torch.device | None = None) -> Subject:
+        return self.derive(subject, subject.model.to_onnx(subject.example), device)
+
     def _splits(self, first: Split | None = None) -> list[Split]:
         return [split for split in (first, *self.images.splits.values(), self.images.train) if split is not None]
 
-    def _agreed(self, models: list[Model], settle: Callable[[], list[Subject]]) -> list[Subject]:
-        """The leader settles the models for all ranks, each of which keeps its own copies of them."""
-        blanks = self.ranks.decide(lambda: [replace(subject, model=None) for subject in settle()])  # type: ignore[arg-type]
+    def _agreed(self, models: list[Model], resolve: Callable[[], list[Subject]]) -> list[Subject]:
+        """The leader resolves the models for all ranks, each of which keeps its own copies of them."""
+        blanks = self.ranks.decide(lambda: [replace(subject, model=None) for subject in resolve()])  # type: ignore[arg-type]
         subjects = [replace(s, model=model, name=model_name(s.entry)) for s, model in zip(blanks, models, strict=True)]
         for subject in subjects:
             if self.settings.device == "cuda" and subject.takes_images and subject.device.type != "cuda":
@@ -82,16 +133,17 @@ class Job:
         return subjects
 
     def adopt(self, models: list[Model], entries: list[ModelEntry], on: Split | None = None) -> list[Subject]:
-        """Settle models on the sign-off split, or `on` another."""
-        return self._agreed(models, lambda: settle_all(models, entries, self._splits(on), self.settings))
+        """Resolve models on the sign-off split, or `on` another."""
+        return self._agreed(models, lambda: resolve_all(models, entries, self._splits(on), self.settings))
 
-    def load(self, entry: ModelEntry, on: Split | None = None) -> Subject:
-        return self.adopt([self.open_model(entry)], [entry], on)[0]
+    def load(self, entry: ModelEntry, on: Split | None = None, live: object = None) -> Subject:
+        return self.adopt([self.open_model(entry, live)], [entry], on)[0]
 
     def load_written(self, entry: ModelEntry, parents: list[Subject]) -> Subject:
         model = self.open_model(entry)
-        subject = self._agreed([model], lambda: [settle(model, entry, self._splits(), self.settings, parents, True)])[0]
-        return replace(subject, entry=entry)
+        return self._agreed(
+            [model], lambda: [resolve(model, entry, self._splits(), self.settings, parents, ours=True)]
+        )[0]
 
 
 def _check_outside_data(outputs: list[Path], settings: Settings) -> None:
@@ -104,14 +156,15 @@ def _check_outside_data(outputs: list[Path], settings: Settings) -> None:
 
 
 @contextmanager
-def start(
-    kind: Kind, command: str, settings: Settings, name: str, models: int, splits: dict[str, Split] | None = None
-) -> Iterator[Job]:
+def start(request: Request, plugins: PluginOptions, name: str, has_baseline: bool) -> Iterator[Job]:
     """Whatever can be refused cheaply is refused here. However the job ends, no partial output stays."""
-    if splits is None and settings.data is None:
+    settings = request.settings
+    if settings.data is None and not request.splits:
         raise AuditError("No data was given.", "Pass --data with a folder of labelled images, or set it in the config.")
-    probes, findings = chosen_probes(settings)
-    findings += check_possible(settings, models, list(probes))
+    probes, findings = chosen_probes(settings, plugins)
+    gates = score_gates(settings, plugins, probes)
+    findings += check_possible(settings, has_baseline)
+    plugins.check_all_used(still_to_choose=("models", "datasets"))
     device = choose_device(settings.device)
     with ExitStack() as stack:
         ranks = stack.enter_context(launched(device))
@@ -121,11 +174,14 @@ def start(
         workspace = stack.enter_context(open_workspace(folder, bool(settings.out) or not ranks.leads, settings.force))
         inputs = [path for path in (settings.data, settings.labels, settings.train) if path]
         protect(inputs, workspace.targets)
-        images = Images(splits or load_splits(settings.data or Path(), settings), settings)
+        splits = load_splits(settings.data, settings, plugins.build) if settings.data else {}
+        images = Images(splits | request.splits, settings, plugins.build)
         stack.enter_context(exact_arithmetic())
         stack.enter_context(torch.random.fork_rng([device.index] if device.type == "cuda" else []))
         torch.manual_seed(settings.seed)
         try:
-            yield Job(kind, command, settings, device, ranks, workspace, images, probes, inputs, findings)
+            yield Job(
+                request, plugins, device, ranks, workspace, images, SpareImages(images), probes, gates, inputs, findings
+            )
         except UnreadableImage as error:
             raise images.all_unreadable(error) from None

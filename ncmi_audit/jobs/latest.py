@@ -10,9 +10,10 @@ from ncmi_audit.errors import AuditError
 from ncmi_audit.files import replacing
 from ncmi_audit.jobs.stored import read_audit
 from ncmi_audit.jobs.workspace import RECORD, REPORTS
+from ncmi_audit.options import ModelOptions, flag
 from ncmi_audit.progress import say
 from ncmi_audit.record import Audit
-from ncmi_audit.settings import DataOptions, ModelOptions, flag, same_source, table_of
+from ncmi_audit.settings import DataOptions, same_source, table_of
 
 POINTER = Path(".ncmi-audit.latest")
 _ASK = "Name the model and pass --data, or do `ncmi-audit run` first."
@@ -25,7 +26,9 @@ def remember(folder: Path) -> None:
 
 
 def _is_run(audit: Audit) -> bool:
-    return audit.kind == "run" and bool(audit.settings.get("models") and audit.settings.get("data"))
+    return (
+        audit.kind == "run" and not audit.output and bool(audit.settings.get("models") and audit.settings.get("data"))
+    )
 
 
 def _latest_run() -> tuple[Path, Audit] | None:

@@ -1,10 +1,10 @@
 """`run`: audit models as they are."""
 
 from ncmi_audit.errors import AuditError
-from ncmi_audit.jobs.job import Job, model_name, model_names, start
-from ncmi_audit.jobs.sign_off import Outcome, sign_off
+from ncmi_audit.jobs.job import Job, Request, model_name, model_names, start
+from ncmi_audit.jobs.sign_off import Lineup, Outcome, sign_off
+from ncmi_audit.plugin_options import PluginOptions
 from ncmi_audit.record import Finding
-from ncmi_audit.settings import Settings
 from ncmi_audit.subject.subject import Subject
 from ncmi_audit.subject.together import needs_other_inputs
 
@@ -34,23 +34,29 @@ def _check_fed_alike(job: Job, subjects: list[Subject]) -> list[Finding]:
             "State what your serving code does, with --mean and --std or for each model in a [[models]] table of "
             "the config."
         )
-        if job.settings.gated:
+        if job.settings.gated or job.score_gates:
             raise AuditError(f"These models need different preprocessing, and it was not stated. {detail}", remedy)
         title = f"The preprocessing of {other.name} differs from the first model's"
         findings.append(Finding(level="warning", title=title, detail=detail, action=remedy))
     return findings
 
 
-def run(settings: Settings, command: str) -> Outcome | None:
-    if not (entries := settings.entries()):
+def run(request: Request) -> Outcome | None:
+    if not (entries := request.settings.entries()):
         raise AuditError("No model was given.", "Name one, or list [[models]] in the config.")
-    with start("run", command, settings, model_name(entries[0]), len(entries)) as job:
+    if request.settings.output and request.settings.origin("output") == "flags":
+        raise AuditError("With no stages, no model is made for --output.", "List some with --stages, or leave it out.")
+    plugins = PluginOptions(request.settings)
+    with start(request, plugins, model_name(entries[0]), has_baseline=len(entries) > 1) as job:
         job.images.keep = len(entries) > 1 or len(job.images.splits) > 1
-        models = list(map(job.open_model, entries))
+        models = [job.open_model(entry, request.model) for entry in entries]
+        plugins.check_all_used()
         job.images.fix()
         subjects = job.adopt(models, entries)
         for subject, name in zip(subjects, model_names(entries), strict=True):
             subject.name = name
         _check_saved_outputs(job, subjects)
         job.findings += job.ranks.decide(lambda: _check_fed_alike(job, subjects))
-        return sign_off(job, subjects)
+        return sign_off(
+            job, Lineup(subjects[0], results=subjects[1:]) if subjects[1:] else Lineup(None, results=subjects)
+        )

@@ -2,6 +2,7 @@
 
 import csv
 import math
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -18,42 +19,27 @@ def as_text(cell: str) -> str:
     return f"'{cell}" if cell.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r", "\n")) else cell
 
 
+def _rows(split: str, scored: Scored, probe_columns: dict[str, np.ndarray], extra: list[str]) -> Iterator[list]:
+    samples = scored.samples
+    ids = scored.pixels.split.ids
+    front = [as_text(scored.subject.name), as_text(split)]
+    names = list(map(as_text, scored.subject.output_names))
+    blank = np.full(len(ids), np.nan)
+    table = [samples.labels, samples.predicted, samples.confidence, samples.cross_entropy, samples.distance]
+    table += [probe_columns.get(name, blank) for name in extra]
+    for start in range(0, len(ids), _CHUNK):
+        rows = zip(*(column[start : start + _CHUNK].tolist() for column in table), strict=True)
+        for index, (label, predicted, *values) in enumerate(rows, start):
+            figures = ("" if math.isnan(value) else f"{value + 0:.6g}" for value in values)
+            yield [*front, as_text(ids[index]), names[label], names[predicted], int(label == predicted), *figures]
+
+
 def write_samples(path: Path, parts: list[tuple[str, Scored, Probed | None]]) -> None:
     """`parts` holds each split's name, a model's outputs on it, and its probes if it was probed."""
 
-    def probe_columns(probed: Probed | None) -> dict[str, np.ndarray]:
-        return {name: v for result in probed.results.values() for name, v in result.columns.items()} if probed else {}
-
-    extra = list(dict.fromkeys(name for *_, probed in parts for name in probe_columns(probed)))
+    extra = list(dict.fromkeys(name for *_, probed in parts if probed for name in probed.column_names()))
     with path.open("w", encoding="utf-8-sig", newline="") as file:
         writer = csv.writer(file)
         writer.writerow(_COLUMNS + list(map(as_text, extra)))
         for split, scored, probed in parts:
-            samples, ids, front = (
-                scored.samples,
-                scored.pixels.split.ids,
-                [as_text(scored.subject.name), as_text(split)],
-            )
-            names, columns = list(map(as_text, scored.subject.output_names)), probe_columns(probed)
-            probes = {
-                index: [
-                    "" if name not in columns or math.isnan(columns[name][row]) else f"{columns[name][row]:.6g}"
-                    for name in extra
-                ]
-                for row, index in enumerate(probed.indices.tolist() if probed else [])
-            }
-            table = (samples.labels, samples.predicted, samples.confidence, samples.cross_entropy, samples.distance)
-            for start in range(0, len(ids), _CHUNK):
-                rows = zip(*(column[start : start + _CHUNK].tolist() for column in table), strict=True)
-                writer.writerows(
-                    [
-                        *front,
-                        as_text(ids[index]),
-                        names[label],
-                        names[predicted],
-                        int(label == predicted),
-                        *(f"{value + 0:.6g}" for value in values),
-                        *probes.get(index, [""] * len(extra)),
-                    ]
-                    for index, (label, predicted, *values) in enumerate(rows, start)
-                )
+            writer.writerows(_rows(split, scored, probed.columns(len(scored.labels)) if probed else {}, extra))

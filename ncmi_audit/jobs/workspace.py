@@ -92,7 +92,7 @@ class Workspace:
         self.scratch, self.staging = temporary, temporary / "staging"
         self.staging.mkdir()
 
-    def settle_name(self) -> None:
+    def claim_name(self) -> None:
         if not self.named_by_user:
             self.folder, self.claimed = claim(self.folder), True
 

@@ -1,40 +1,107 @@
 """Models that a job writes: where they go, and how they come back to be audited."""
 
+import re
 from pathlib import Path
+from typing import Any
 
-from ncmi_audit.errors import AuditError, listing
+from ncmi_audit.contracts import Candidate, Trainable
+from ncmi_audit.errors import AuditError, Unsupported, listing
 from ncmi_audit.jobs.job import Job
+from ncmi_audit.jobs.steps import Step
 from ncmi_audit.jobs.workspace import check_replaceable, protect
+from ncmi_audit.record import Role
 from ncmi_audit.settings import ModelEntry
+from ncmi_audit.subject import metadata
 from ncmi_audit.subject.subject import Subject
 
+_ONNX = ".onnx"
 
-def staged_path(job: Job, stem: str, suffixes: tuple[str, ...], control: bool = False) -> Path:
-    """Where to write a model for now, once it is known that its final place is safe."""
-    output = job.settings.output
-    if output and output.suffix not in suffixes:
+
+def _check_round_trip(job: Job, model: Subject, copy: Trainable) -> None:
+    """A module that came from memory has no name to be built from again, so it must come back from its file alone."""
+    path = job.workspace.scratch / f"trial{copy.suffixes[0]}"
+    copy.save(path, model.preparation())
+    try:
+        job.open_model(ModelEntry(source=str(path)))
+    except AuditError:
         raise AuditError(
-            f"This model cannot be written as {output.name}.", f"End --output with one of: {listing(suffixes)}."
+            f"A copy of {model.name} could not be loaded back to be audited, since it has no plain ONNX graph.",
+            "Save its weights, and give their path with arch='file.py:function'.",
+        ) from None
+
+
+def _suffixes(job: Job, steps: list[Step], model: Subject) -> tuple[str, ...]:
+    if any(step.stage.compresses for step in steps):
+        return (_ONNX,)
+    try:
+        copy = model.trainable()
+    except Unsupported:
+        return (_ONNX,)
+    if job.request.model is not None and not (job.settings.output and job.settings.output.suffix == _ONNX):
+        _check_round_trip(job, model, copy)
+    return copy.suffixes
+
+
+class Files:
+    """Built before the work, so that a place that is not safe to write is refused then."""
+
+    def __init__(self, job: Job, steps: list[Step], model: Subject) -> None:
+        self._job = job
+        self._given = model
+        output = job.settings.output
+        suffixes = _suffixes(job, steps, model)
+        if output and output.suffix not in suffixes:
+            raise AuditError(
+                f"This model cannot be written as {output.name}.", f"End --output with one of: {listing(suffixes)}."
+            )
+        stem = re.sub(r"[/:\\]", "-", "-".join([model.name, *(step.stage.label or step.name for step in steps)]))
+        name = Path(output.name if output else stem + suffixes[0])
+        folder = job.workspace.folder
+        # A model that fails its gate stays in the report's folder, and must not land on --output there.
+        is_output = output and output.resolve() == (folder / name).resolve()
+        self._names: dict[Role, Path] = {"result": name.with_stem(f"{name.stem}-candidate") if is_output else name}
+        if any(step.stage.has_control for step in steps):
+            self._names["control"] = name.with_stem(f"{name.stem}-control")
+        if steps[0].stage.fresh and len(steps) > 1:
+            self._names["original"] = name.with_stem(f"{name.stem}-original")
+        protect(job.inputs, [*(folder / each for each in self._names.values()), *filter(None, [output])])
+        if output and job.ranks.leads:
+            check_replaceable(output, job.settings.force)
+        for each in self._names.values():
+            check_replaceable(folder / each, job.settings.force or not job.workspace.named_by_user)
+
+    def write(self, candidate: Candidate, model: Subject, role: Role, original: Subject | None) -> Subject:
+        """It comes back through the ordinary path and from its own metadata, so that the audit is of what will ship."""
+        if role not in self._names:
+            raise AuditError(f"{candidate.name} is a control, but its stage does not set has_control.", "Mend it.")
+        path = self._job.workspace.staging / self._names[role]
+        if isinstance(candidate.model, Trainable):
+            candidate.model.save(path, model.preparation())
+        elif path.suffix == _ONNX:
+            metadata.stamp(candidate.model, model.preparation())
+            path.write_bytes(candidate.model.SerializeToString())
+        else:
+            raise AuditError(
+                f"{candidate.name} is an ONNX graph, and cannot be {path.name}.", "End --output with .onnx."
+            )
+        given = self._given.entry
+        exported = path.suffix == _ONNX and not given.source.lower().endswith(_ONNX)
+        entry = ModelEntry(
+            source=str(path),
+            name=path.stem + " (new)" * (original is not None and path.stem == original.name),
+            preprocess=given.preprocess,
+            arch=None if exported else given.arch,
+            output_name=None if exported else given.output_name,
         )
-    name = output.name if output else stem.replace("/", "-").replace(":", "-").replace("\\", "-") + suffixes[0]
-    # A model that fails its gate stays in the report's folder, and must not land on --output there.
-    if control or (output and output.resolve() == (job.workspace.folder / name).resolve()):
-        name = f"{Path(name).stem}-{'control' if control else 'candidate'}{Path(name).suffix}"
-    protect(job.inputs, [job.workspace.folder / name, *filter(None, [output])])
-    if output and job.ranks.leads:
-        check_replaceable(output, job.settings.force)
-    check_replaceable(job.workspace.folder / name, job.settings.force or not job.workspace.named_by_user)
-    return job.workspace.staging / name
+        return self._job.load_written(entry, [original] if original else [])
 
-
-def reload(job: Job, path: Path, original: Subject, baseline: Subject | None) -> Subject:
-    """Through the ordinary path and from the file's own metadata, so that the audit is of what will ship."""
-    given, same_format = original.entry, (path.suffix == ".onnx") == (original.model.facts.format == "ONNX")
-    entry = ModelEntry(
-        source=str(path),
-        name=path.stem + " (new)" * (baseline is not None and path.stem == baseline.name),
-        preprocess=given.preprocess,
-        arch=given.arch if same_format else None,
-        output_name=given.output_name if same_format else None,
-    )
-    return job.load_written(entry, [baseline] if baseline else [])
+    def in_memory(self, candidate: Candidate) -> Any:
+        """The result for a caller in Python: a module of their own class where there is one, else the ONNX graph."""
+        if not isinstance(candidate.model, Trainable):
+            return candidate.model
+        if candidate.model.network is not None:
+            return candidate.model.network
+        made = self._job.derive(self._given, candidate.model)
+        graph = made.model.to_onnx(made.example)
+        metadata.stamp(graph, made.preparation())
+        return graph

@@ -26,8 +26,21 @@ _SCALARS = ("samples", "errors", "top5_errors", "expected_errors", "cross_entrop
 class NCMIAccumulator:
     """Feed it logits batch by batch with `update`, then call `compute`.
 
-    The sums live on the device of the first batch, and `update` never waits for that device. `classes` lists the
-    labels that can occur, which saves memory when a model has many more outputs than the data has classes.
+    The sums live on the device of the first batch, and `update` never waits for that device.
+
+    Args:
+        classes: The labels that can occur. This saves memory when a model has many more outputs than the data has
+            classes.
+
+    Raises:
+        AuditError: From `update`, for the wrong shapes. From `compute`, for no samples, NaN logits, or labels that
+            are no output's index.
+
+    Example:
+        sums = NCMIAccumulator()
+        for images, labels in loader:
+            sums.update(model(images), labels)
+        print(sums.compute().ncmi)
     """
 
     def __init__(self, classes: Sequence[int] | None = None) -> None:

@@ -9,21 +9,23 @@ from ncmi_audit.record import Finding
 from ncmi_audit.subject.class_maps import REMEDY
 from ncmi_audit.subject.recipe import Recipe, as_flags
 from ncmi_audit.subject.subject import Subject
-from ncmi_audit.subject.trials import FIRST, Entrant, Trials, balanced_accuracy, fit_permutation
+from ncmi_audit.subject.trials import FIRST, RecipeCandidate, Trials, balanced_accuracy, fit_permutation
 
 _FAR_WORSE = 0.10
 
 
-def _refuse_permutation(trials: Trials, chosen: Entrant, rivals: list[Entrant], lost: bool, stated: bool) -> None:
+def _refuse_permutation(
+    trials: Trials, chosen: RecipeCandidate, rivals: list[RecipeCandidate], lost: bool, stated: bool
+) -> None:
     """A good model under the wrong class order looks like a bad one, and NCMI cannot tell."""
     if not lost and balanced_accuracy(*trials.outcomes(chosen, FIRST)) > 0.7:
         return
     classes = len(np.unique(trials.sample.labels))
     size = min(len(trials.sample), max(256, 4 * classes))
     # Under wrong labels the lowest cross-entropy goes to the flattest recipe, so each gets its chance.
-    fits = [(*fit_permutation(*trials.outcomes(entrant, size)), entrant) for entrant in [chosen, *rivals]]
-    mapping, fitted, entrant = max(fits, key=lambda fit: fit[1])
-    actual = max(balanced_accuracy(*trials.outcomes(e, size)) for e in (chosen, entrant))
+    fits = [(*fit_permutation(*trials.outcomes(candidate, size)), candidate) for candidate in [chosen, *rivals]]
+    mapping, fitted, candidate = max(fits, key=lambda fit: fit[1])
+    actual = max(balanced_accuracy(*trials.outcomes(e, size)) for e in (chosen, candidate))
     if classes < 2 or fitted - actual < max(0.2, 1.5 / size**0.5):
         return
     if stated and fitted < 0.45 + 0.55 / classes:  # a model that is simply bad also follows some permutation a little
@@ -38,9 +40,9 @@ def _refuse_permutation(trials: Trials, chosen: Entrant, rivals: list[Entrant], 
     )
 
 
-def _refuse_unclear_map(trials: Trials, chosen: Entrant) -> None:
+def _refuse_unclear_map(trials: Trials, chosen: RecipeCandidate) -> None:
     size = trials.seen(chosen.subject)
-    for rival in (Entrant(chosen.subject, index) for index in range(len(trials.maps))):
+    for rival in (RecipeCandidate(chosen.subject, index) for index in range(len(trials.maps))):
         if rival != chosen and not (trials.behind(rival, chosen, size) or trials.gains(chosen, rival, 0.0)):
             raise AuditError(
                 f"Two class orders fit {chosen.subject.entry.source} about equally: "
@@ -49,10 +51,10 @@ def _refuse_unclear_map(trials: Trials, chosen: Entrant) -> None:
             )
 
 
-def better_usual_recipe(trials: Trials, chosen: Entrant, usual: list[Recipe]) -> Finding | None:
+def better_usual_recipe(trials: Trials, chosen: RecipeCandidate, usual: list[Recipe]) -> Finding | None:
     if trials.correct(chosen, FIRST).mean() > 1 - _FAR_WORSE:
         return None
-    rivals = [Entrant(replace(chosen.subject, recipe=recipe), chosen.mapping) for recipe in usual]
+    rivals = [RecipeCandidate(replace(chosen.subject, recipe=recipe), chosen.mapping) for recipe in usual]
     best = max(rivals, key=lambda rival: trials.correct(rival, FIRST).mean())
     if not (lead := trials.gains(best, chosen, _FAR_WORSE)):
         return None
@@ -66,11 +68,11 @@ def better_usual_recipe(trials: Trials, chosen: Entrant, usual: list[Recipe]) ->
     )
 
 
-def choose(trials: Trials, subjects: list[Subject], stated: bool, ordered: bool) -> Entrant:
+def choose(trials: Trials, subjects: list[Subject], stated: bool, ordered: bool) -> RecipeCandidate:
     """`stated` says that no recipe had to be guessed."""
-    chosen = trials.race(trials.entrants(subjects))
+    chosen = trials.race(trials.candidates(subjects))
     lost = trials.near_chance(chosen)
-    rivals = [Entrant(s, chosen.mapping) for s in subjects if s is not chosen.subject]
+    rivals = [RecipeCandidate(s, chosen.mapping) for s in subjects if s is not chosen.subject]
     if not lost:  # only recipes that have predicted no worse can hide a better order
         rivals = [r for r in rivals if trials.correct(r, FIRST).mean() >= trials.correct(chosen, FIRST).mean()]
     _refuse_permutation(trials, chosen, rivals, lost, stated)
@@ -83,7 +85,7 @@ def choose(trials: Trials, subjects: list[Subject], stated: bool, ordered: bool)
             "file.py:function. It is then audited however badly it does.",
         )
     if lost:
-        return Entrant(chosen.subject, 0)
+        return RecipeCandidate(chosen.subject, 0)
     if not ordered:
         _refuse_unclear_map(trials, chosen)
     return chosen

@@ -9,7 +9,7 @@ from ncmi_audit.data.pixels import Pixels
 from ncmi_audit.record import ClassMap
 from ncmi_audit.settings import ModelEntry, Settings
 from ncmi_audit.subject.recipe import own_normalisation, recipes
-from ncmi_audit.subject.settle import sample_pictures, stated_settings
+from ncmi_audit.subject.resolve import sample_pictures, stated_settings
 from ncmi_audit.subject.subject import Subject
 
 

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from ncmi_audit.errors import AuditError
-from ncmi_audit.settings import Preparation, parse
+from ncmi_audit.options import Preparation, parse
 
 KEY = "ncmi_audit"
 VERSION = 1

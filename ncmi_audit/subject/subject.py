@@ -1,20 +1,21 @@
 """A model with everything settled around it: pixels in, logits out."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ncmi_audit.contracts import Model, SavedOutputs, Split
+from ncmi_audit.contracts import Model, SavedOutputs, Split, Trainable
 from ncmi_audit.data.pixels import Indices, Pixels, batched, unit_pixels
 from ncmi_audit.data.user_code import user_preprocessing
 from ncmi_audit.devices import out_of_memory
 from ncmi_audit.errors import AuditError, Unsupported, brief
+from ncmi_audit.options import Preparation
 from ncmi_audit.record import ClassMap, Finding, Preprocessing
-from ncmi_audit.settings import ModelEntry, Preparation
+from ncmi_audit.settings import ModelEntry
 from ncmi_audit.subject.recipe import Recipe
 
 
@@ -54,6 +55,26 @@ class Subject:
     @property
     def takes_images(self) -> bool:
         return not hasattr(self.model, "lookup")
+
+    @property
+    def is_onnx(self) -> bool:
+        return self.model.facts.format == "ONNX"
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(path.stat().st_size for path in self.model.facts.files) or self.model.facts.size_bytes or 0
+
+    def with_model(self, model: Model, entry: ModelEntry) -> "Subject":
+        """Another form of this model, fed in the same way."""
+        other = replace(self, model=model, entry=entry)
+        if self.probabilities and model.facts.format != self.model.facts.format:  # its logits may now be within reach
+            with torch.no_grad():
+                before, after = (each.model(self.example.to(each.device)).float().cpu() for each in (self, other))
+            other.probabilities = torch.allclose(before, after, atol=0.01)
+        return other
+
+    def trainable(self) -> Trainable:
+        return self.model.trainable(self.example)
 
     @cached_property
     def macs(self) -> int | None:

@@ -1,4 +1,4 @@
-"""Settling several models, so that no model's score depends on the order in which they were listed."""
+"""Resolving several models, so that no model's score depends on the order in which they were listed."""
 
 from dataclasses import replace
 
@@ -6,12 +6,12 @@ from ncmi_audit.contracts import Model, Split
 from ncmi_audit.errors import AuditError
 from ncmi_audit.settings import ModelEntry, Settings
 from ncmi_audit.subject.class_maps import informative
-from ncmi_audit.subject.settle import settle, stated_settings
+from ncmi_audit.subject.resolve import resolve, stated_settings
 from ncmi_audit.subject.subject import Subject
-from ncmi_audit.subject.trials import Entrant, Trials
+from ncmi_audit.subject.trials import RecipeCandidate, Trials
 
 
-def settle_all(
+def resolve_all(
     models: list[Model], entries: list[ModelEntry], splits: list[Split], settings: Settings
 ) -> list[Subject]:
     """Those that state most go first, and then the largest, so that an original comes before its compressed copies."""
@@ -23,19 +23,19 @@ def settle_all(
         named = bool(entries[place].classes) or informative(stated.get("classes"))
         return "mean" not in stated, not named, -size, entries[place].source
 
-    settled: dict[int, Subject] = {}
+    resolved: dict[int, Subject] = {}
     refused: dict[int, tuple[AuditError, int]] = {}
     for place in sorted(range(len(models)), key=precedence):
         try:
-            settled[place] = settle(models[place], entries[place], splits, settings, list(settled.values()))
+            resolved[place] = resolve(models[place], entries[place], splits, settings, list(resolved.values()))
         except AuditError as error:
-            refused[place] = error, len(settled)
-    # A model that cannot be settled alone, such as a broken copy, may yet be fed as a later one is.
+            refused[place] = error, len(resolved)
+    # A model that cannot be resolved alone, such as a broken copy, may yet be fed as a later one is.
     for place, (refusal, known) in sorted(refused.items()):
-        if known == len(settled):
+        if known == len(resolved):
             raise refusal
-        settled[place] = settle(models[place], entries[place], splits, settings, list(settled.values()))
-    return [settled[place] for place in range(len(models))]
+        resolved[place] = resolve(models[place], entries[place], splits, settings, list(resolved.values()))
+    return [resolved[place] for place in range(len(models))]
 
 
 def needs_other_inputs(subject: Subject, other: Subject, split: Split, seed: int) -> bool:
@@ -48,5 +48,5 @@ def needs_other_inputs(subject: Subject, other: Subject, split: Split, seed: int
     alike = replace(own, mean=theirs.mean, std=theirs.std, bgr=theirs.bgr)
     if alike == own:
         return False
-    trials, rival = Trials(split, [subject.class_map], seed), Entrant(replace(subject, recipe=alike), 0)
-    return any(trials.behind(rival, Entrant(subject, 0), size) for size in trials.sizes(512))
+    trials, rival = Trials(split, [subject.class_map], seed), RecipeCandidate(replace(subject, recipe=alike), 0)
+    return any(trials.behind(rival, RecipeCandidate(subject, 0), size) for size in trials.sizes(512))

@@ -20,7 +20,7 @@ _WORST_LOSS = 100.0  # what a probability of zero, or a NaN, costs a recipe
 
 
 @dataclass(frozen=True)
-class Entrant:
+class RecipeCandidate:
     subject: Subject
     mapping: int
 
@@ -45,8 +45,8 @@ class Trials:
             size *= 2
         yield most
 
-    def entrants(self, subjects: list[Subject]) -> list[Entrant]:
-        return [Entrant(subject, index) for subject in subjects for index in range(len(self.maps))]
+    def candidates(self, subjects: list[Subject]) -> list[RecipeCandidate]:
+        return [RecipeCandidate(subject, index) for subject in subjects for index in range(len(self.maps))]
 
     def seen(self, subject: Subject) -> int:
         return len(self._predicted.get(subject, ()))
@@ -64,32 +64,32 @@ class Trials:
         self._losses[subject] = np.hstack([self._losses.get(subject, np.empty((len(self.maps), 0))), losses.numpy()])
         self._predicted[subject] = np.hstack([self._predicted.get(subject, np.empty(0, int)), logits.argmax(1).numpy()])
 
-    def losses(self, entrant: Entrant, size: int) -> np.ndarray:
-        self.extend(entrant.subject, size)
-        return self._losses[entrant.subject][entrant.mapping, :size]
+    def losses(self, candidate: RecipeCandidate, size: int) -> np.ndarray:
+        self.extend(candidate.subject, size)
+        return self._losses[candidate.subject][candidate.mapping, :size]
 
-    def outcomes(self, entrant: Entrant, size: int) -> tuple[np.ndarray, np.ndarray]:
+    def outcomes(self, candidate: RecipeCandidate, size: int) -> tuple[np.ndarray, np.ndarray]:
         """Labels and predictions."""
-        self.extend(entrant.subject, size)
-        return self.labels[entrant.mapping, :size], self._predicted[entrant.subject][:size]
+        self.extend(candidate.subject, size)
+        return self.labels[candidate.mapping, :size], self._predicted[candidate.subject][:size]
 
-    def correct(self, entrant: Entrant, size: int) -> np.ndarray:
-        return np.equal(*self.outcomes(entrant, size)).astype(float)
+    def correct(self, candidate: RecipeCandidate, size: int) -> np.ndarray:
+        return np.equal(*self.outcomes(candidate, size)).astype(float)
 
-    def behind(self, entrant: Entrant, leader: Entrant, size: int) -> bool:
-        gap = self.losses(entrant, size) - self.losses(leader, size)
+    def behind(self, candidate: RecipeCandidate, leader: RecipeCandidate, size: int) -> bool:
+        gap = self.losses(candidate, size) - self.losses(leader, size)
         return bool(gap.mean() > 3 * standard_error(gap))
 
-    def race(self, entrants: list[Entrant]) -> Entrant:
+    def race(self, candidates: list[RecipeCandidate]) -> RecipeCandidate:
         """The lowest raw cross-entropy. The sample doubles, and those three paired standard errors behind drop out."""
         for size in self.sizes():
-            leader = min(entrants, key=lambda entrant: round(float(self.losses(entrant, size).mean()), 6))
-            entrants = [entrant for entrant in entrants if not self.behind(entrant, leader, size)]
-            if len(entrants) == 1:
+            leader = min(candidates, key=lambda candidate: round(float(self.losses(candidate, size).mean()), 6))
+            candidates = [candidate for candidate in candidates if not self.behind(candidate, leader, size)]
+            if len(candidates) == 1:
                 break
         return leader
 
-    def gains(self, challenger: Entrant, holder: Entrant, points: float) -> float | None:
+    def gains(self, challenger: RecipeCandidate, holder: RecipeCandidate, points: float) -> float | None:
         """The challenger's lead in accuracy, if it is real and at least `points`."""
         for size in self.sizes(512):
             lead = self.correct(challenger, size) - self.correct(holder, size)
@@ -103,20 +103,20 @@ class Trials:
         """Whether it has nearly the original's loss on each image, as a compressed copy does and no other model."""
         if subject.outputs != original.outputs:
             return False
-        own, theirs = (self.losses(Entrant(each, 0), FIRST) for each in (subject, original))
+        own, theirs = (self.losses(RecipeCandidate(each, 0), FIRST) for each in (subject, original))
         return bool(np.abs(own - theirs).mean() <= 0.2 * theirs.mean())
 
-    def near_chance(self, entrant: Entrant) -> bool:
-        return all(near_chance(*self.outcomes(entrant, size), entrant.subject.outputs) for size in self.sizes())
+    def near_chance(self, candidate: RecipeCandidate) -> bool:
+        return all(near_chance(*self.outcomes(candidate, size), candidate.subject.outputs) for size in self.sizes())
 
-    def trial(self, entrant: Entrant) -> Trial:
-        size = self.seen(entrant.subject)
-        method = f"; {self.maps[entrant.mapping].method}" if len(self.maps) > 1 else ""
+    def trial(self, candidate: RecipeCandidate) -> Trial:
+        size = self.seen(candidate.subject)
+        method = f"; {self.maps[candidate.mapping].method}" if len(self.maps) > 1 else ""
         return Trial(
-            recipe=(entrant.subject.recipe.describe() if entrant.subject.takes_images else "as saved") + method,
+            recipe=(candidate.subject.recipe.describe() if candidate.subject.takes_images else "as saved") + method,
             samples=size,
-            cross_entropy=self.losses(entrant, size).mean(),
-            error=1 - self.correct(entrant, size).mean(),
+            cross_entropy=self.losses(candidate, size).mean(),
+            error=1 - self.correct(candidate, size).mean(),
         )
 
 

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from ncmi_audit import distributed, limits
 from ncmi_audit.errors import AuditError
 from ncmi_audit.measures.accumulator import LOG_FLOOR
+from ncmi_audit.measures.divergence import divergence
 
 
 class Centroids(nn.Module):
@@ -33,16 +34,23 @@ class Centroids(nn.Module):
         self.sums.mul_(self.decay ** fresh.sum(1, keepdim=True)).add_(fresh)
 
 
-def divergence(log_p: Tensor, log_q: Tensor) -> Tensor:
-    """The mean of KL(P ‖ Q). `kl_div` with a differentiable target gives NaN gradients at large logits."""
-    return (log_p.exp() * (log_p - log_q)).sum(1).mean()
-
-
 class CMICLoss(nn.Module):
     """CE + λ·CMI − β·Γ, called as `loss(logits, labels)`.
 
     The centroids update on each call in training mode; `observe` starts them from a trained model's outputs.
-    With `target_ncmi` = R, λ is a Lagrange multiplier that rises while NCMI is above R, and β = λR.
+
+    Args:
+        num_classes: The number of the model's outputs.
+        lam: λ, the weight of the scatter within classes.
+        beta: β, the weight of the distance between classes.
+        target_ncmi: R. If given, λ is a Lagrange multiplier that rises while NCMI is above R, and β = λR.
+
+    Raises:
+        AuditError: λ or β is negative, or there are too many classes for the centroids to fit in memory.
+
+    Example:
+        criterion = CMICLoss(100, lam=0.7, beta=0.4)
+        criterion(model(images), labels).backward()
     """
 
     lam: Tensor

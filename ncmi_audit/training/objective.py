@@ -1,13 +1,17 @@
-"""A model, its loss and its teacher as one module from pixels to a loss, which is what DDP wraps."""
+"""What is trained, as a function from pixels to logits, and the terms of its loss."""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ncmi_audit.contracts import Batch
 from ncmi_audit.data.pixels import unit_pixels
-from ncmi_audit.settings import Training
+from ncmi_audit.measures.divergence import divergence
 from ncmi_audit.subject.subject import Subject
-from ncmi_audit.training.cmic import divergence
 
 
 def distillation(student: Tensor, teacher: Tensor, temperature: float, teacher_only: bool) -> Tensor:
@@ -27,9 +31,8 @@ class Teacher:
     def __call__(self, images: Tensor) -> Tensor:
         geometry = self.subject.recipe.geometry
         if geometry.grey and images.shape[1] == 3:
-            images = (unit_pixels(images) * torch.tensor([0.299, 0.587, 0.114]).to(images.device).view(3, 1, 1)).sum(
-                1, True
-            )
+            luma = torch.tensor([0.299, 0.587, 0.114], device=images.device).view(3, 1, 1)
+            images = (unit_pixels(images) * luma).sum(1, keepdim=True)
         if images.shape[2:] != geometry.size:
             mode = "bicubic" if geometry.interpolation == "bicubic" else "bilinear"
             images = functional.interpolate(unit_pixels(images), geometry.size, mode=mode, antialias=True)
@@ -37,34 +40,53 @@ class Teacher:
         return logits if self._order is None else logits[:, self._order]
 
 
-class Objective(nn.Module):
-    def __init__(self, student: Subject, network: nn.Module, head: nn.Linear | None, settings: Training) -> None:
+class Classifier(nn.Module):
+    """A network behind a subject's preprocessing. `features` is the head's input in the latest call."""
+
+    def __init__(self, subject: Subject, network: nn.Module, head: nn.Linear | None) -> None:
         super().__init__()
         self.network = network
-        self.loss: nn.Module = nn.Identity()
-        self.autocast: torch.dtype | None = None
-        self.temperature = settings.distil_temperature or 4.0
-        self._student, self._settings = student, settings
-        self._features: Tensor | None = None
-        self._hook = head.register_forward_pre_hook(self._keep_features) if head is not None else None
+        self.features: Tensor | None = None
+        self._subject = subject
+        self._head = [head] if head is not None else []  # in a list, since it belongs to the network
 
     def _keep_features(self, _: nn.Module, inputs: tuple[Tensor]) -> None:
-        self._features = inputs[0].flatten(1)
+        self.features = inputs[0].flatten(1).float()
 
-    def release(self) -> None:
-        """Leave the network as it came."""
-        if self._hook:
-            self._hook.remove()
+    def forward(self, images: Tensor) -> Tensor:
+        with self._head[0].register_forward_pre_hook(self._keep_features) if self._head else nullcontext():
+            return self._subject.to_logits(self.network(self._subject.normalise(images)))
 
-    def logits(self, images: Tensor) -> Tensor:
-        return self._student.to_logits(self.network(self._student.normalise(images)))
 
-    def forward(self, images: Tensor, labels: Tensor, taught: Tensor | None) -> Tensor:
-        with torch.autocast(images.device.type, self.autocast, enabled=self.autocast is not None):
-            logits = self.logits(images)
-        value = self.loss(logits, labels, None if self._features is None else self._features.float())
-        if taught is None:
-            return value
-        settings = self._settings
-        weight = 1.0 if settings.distil_weight is None else settings.distil_weight
-        return value + weight * distillation(logits, taught, self.temperature, settings.distil == "ttm")
+@dataclass
+class Distillation:
+    teacher: Teacher
+    temperature: float
+    weight: float
+    teacher_only: bool
+
+    def __call__(self, logits: Tensor, batch: Batch) -> Tensor:
+        taught = self.teacher(batch.clean).to(logits.device)
+        return self.weight * distillation(logits, taught, self.temperature, self.teacher_only)
+
+
+class Objective(nn.Module):
+    """A loss plugin's value, or plain cross-entropy, plus any other terms."""
+
+    def __init__(
+        self,
+        loss: nn.Module | None,
+        features: Callable[[], Tensor | None],
+        terms: Sequence[Callable[[Tensor, Batch], Tensor]],
+    ) -> None:
+        super().__init__()
+        self.loss = loss
+        self._features = features
+        self._terms = terms
+
+    def forward(self, logits: Tensor, batch: Batch) -> Tensor:
+        if self.loss is None:
+            value = functional.cross_entropy(logits, batch.labels)
+        else:
+            value = self.loss(logits, batch.labels, self._features())
+        return sum((term(logits, batch) for term in self._terms), value)

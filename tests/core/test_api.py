@@ -1,10 +1,11 @@
 import numpy as np
+import onnx
 import pytest
 import torch
 from torch.utils.data import DataLoader, Subset, TensorDataset
 from torchvision import datasets, transforms
 
-from ncmi_audit import AuditError, audit
+from ncmi_audit import AuditError, audit, compress, finetune
 from tests.support.commands import Report
 from tests.support.world import NAMES, STATED, Wrapped, as_inputs, trained, truth
 
@@ -43,5 +44,44 @@ def test_bad_calls_raise_audit_error(world):
     dataset = datasets.ImageFolder(world.val, NORMALISED)
     with pytest.raises(AuditError, match="DataLoader"):
         audit(trained(), DataLoader(dataset))
-    with pytest.raises(AuditError, match="no option lam"):
+    with pytest.raises(AuditError, match="no option lamb"):
+        audit(trained(), dataset, lamb=1)
+    with pytest.raises(AuditError, match="--lam is an option of cmic"):
         audit(trained(), dataset, lam=1)
+    with pytest.raises(AuditError, match="no training images"):
+        finetune(trained(), dataset)
+    with pytest.raises(AuditError, match="object of type int"):
+        compress(3, dataset)
+
+
+def test_finetune_returns_a_better_copy_of_a_live_module(world):
+    network = trained(steps=4).train()
+    before = {name: value.clone() for name, value in network.state_dict().items()}
+    val, train = (datasets.ImageFolder(world.root / split, NORMALISED) for split in ("val", "train"))
+    outcome = finetune(network, val, train, lr=0.03, epochs=10, distil_weight=0, augment="none", probes="none")
+    assert network.training and all(torch.equal(value, before[name]) for name, value in network.state_dict().items())
+    assert type(outcome.model) is type(network) and outcome.audit.passed
+    Report(outcome.folder).matches(truth(world.images, world.labels, outcome.model), 1e-3)
+    assert outcome.audit.models[-1].comparison.change > 0.15
+    trained().load_state_dict(torch.load(outcome.audit.output)["state_dict"])
+
+
+def test_a_live_module_that_could_not_be_loaded_back_is_refused_before_training(world):
+    with pytest.raises(AuditError, match="arch="):
+        finetune(Wrapped(lambda x: (x / 4).asin().sin() * 4), world.root, lr=1e9, probes="none", **STATED)
+
+
+@pytest.mark.parametrize("job", [finetune, compress])
+def test_paths_give_the_graph_that_was_written(world, job):
+    outcome = job(
+        world.model, world.val, world.root / "train", epochs=1, max_drop=5, probes="none", output="new.onnx", **STATED
+    )
+    assert outcome.audit.passed and outcome.model == onnx.load("new.onnx")
+    assert [(model.role, model.parent) for model in outcome.audit.models] == [("original", None), ("result", "model")]
+
+
+def test_compress_takes_a_live_module_and_sets_images_aside(world):
+    outcome = compress(trained(), datasets.ImageFolder(world.val, NORMALISED), max_drop=5, probes="none")
+    original, result = outcome.audit.models
+    assert outcome.model.ByteSize() == result.size_bytes < original.size_bytes / 3
+    assert result.splits["data"].samples == 120 and result.comparison.changed <= 3

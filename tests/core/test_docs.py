@@ -10,7 +10,7 @@ import pytest
 import torch
 from torchvision import datasets, transforms
 
-from ncmi_audit.settings import read_config
+from ncmi_audit.config import read_config
 from tests.support.commands import ROOT, blocks, invoke, job
 from tests.support.world import NAMES, draw, trained, write_folder
 
@@ -36,6 +36,7 @@ def test_the_python_examples(world, page, capsys):
     )
     model = trained()
     names = {"model": model, "dataset": dataset, "loader": torch.utils.data.DataLoader(dataset, 50), "num_classes": 6}
+    names["train_set"] = datasets.ImageFolder(world.root / "train", dataset.transform)
     names["optimizer"] = torch.optim.SGD(model.parameters(), 1e-3)
     for block in blocks(page, "python"):
         exec(block, names)
@@ -50,8 +51,19 @@ def test_the_example_configs_are_valid(page):
 
 
 def test_the_plugin_guide_shows_the_example_as_it_is():
-    assert blocks("docs/plugins.md", "python") == [(ROOT / "plugins/example/ncmi_example.py").read_text()]
-    assert blocks("docs/plugins.md", "toml")[0] in (ROOT / "plugins/example/pyproject.toml").read_text()
+    files = [ROOT / f"plugins/example/ncmi_example{name}.py" for name in ("", "_stage", "_options")]
+    assert blocks("docs/plugins.md", "python") == [path.read_text() for path in files]
+    project = (ROOT / "plugins/example/pyproject.toml").read_text()
+    assert all(block in project for block in blocks("docs/plugins.md", "toml"))
+
+
+def test_the_pipeline_example_runs(world):
+    shutil.copytree(world.root, ".", dirs_exist_ok=True)
+    shutil.copy(world.model, "model.onnx")
+    Path("ncmi-audit.toml").write_text(*blocks("docs/stages.md", "toml"))
+    report = job("run", epochs=1, status=None)
+    assert [stage["method"] for stage in report.json["compression"]] == ["prune", "int8"]
+    assert report.json["training"][0]["settings"]["lr"] == 0.01
 
 
 def test_the_command_reference_is_current():
@@ -59,7 +71,11 @@ def test_the_command_reference_is_current():
 
 
 def test_links_and_flags_exist():
-    known = set(re.findall(r"--[a-z][\w-]+", (ROOT / "docs/commands.md").read_text())) | {"--nproc-per-node"}
+    known = set(re.findall(r"--[a-z][\w-]+", (ROOT / "docs/commands.md").read_text())) | {
+        "--nproc-per-node",
+        "--pyargs",
+        "--sparsity",
+    }
     for page in PAGES:
         text = page.read_text()
         assert set(re.findall(r"(?<![\w-])--[a-z][\w-]+", text)) <= known, page.name

@@ -7,7 +7,9 @@ import sys
 import sysconfig
 from pathlib import Path
 
+import onnx
 import pytest
+from onnx import numpy_helper
 
 from tests.support.commands import ROOT, Report, blocks, process
 
@@ -63,10 +65,21 @@ def test_the_example_plugin_installs_and_shows_up_in_the_report_as_the_guide_say
     shutil.copytree(ROOT / "plugins/example", "plugins/example")
     shutil.copytree(world.val, "val")
     shutil.copy(world.model, "model.onnx")
-    pip, listing, audit = (line.split() for line in blocks("docs/plugins.md", "sh")[0].splitlines())
+    (pip, listing, audit), (staged, checks) = (
+        map(str.split, block.splitlines()) for block in blocks("docs/plugins.md", "sh")
+    )
     env = {"PYTHONPATH": install(pip[-1], "site")}
     assert "Accuracy on images flipped left to right. [ncmi-example]" in process(*listing[1:], env=env).stdout
     assert process(*audit[1:], out="out", env=env).returncode == 0
     report = Report("out")
     assert report.model["probes"]["mirror"]["scores"]["mirrored_accuracy"] < 1 - world.truth["error"]
     assert "Mirror images" in report.page and "NCMI and mirrored error" in report.page
+    assert process(*staged[1:], out="sparse", probes="none", max_drop=5, env=env).returncode == 0
+    weights = [
+        numpy_helper.to_array(t) for t in onnx.load(Report("sparse").json["output"]).graph.initializer if t.dims[1:]
+    ]
+    assert [(each == 0).mean() for each in weights] == pytest.approx([0.1] * 3, abs=0.001)
+    assert "1 passed" in sh(sys.executable, "-m", *checks, env=os.environ | env)
+    code = "import sys; from ncmi_audit.cli import main; main(['run', '--help'], standalone_mode=False)"
+    output = sh(sys.executable, "-c", f"{code}; print('torch' in sys.modules)", env=os.environ | env)
+    assert "--sparsity FRACTION" in output and output.endswith("False\n")

@@ -1,28 +1,12 @@
-from pathlib import Path
-
 import pytest
 
-from ncmi_audit import registry
 from tests.support.commands import invoke, refusal, run
 from tests.support.world import STATED
 
 
-@pytest.fixture
-def register(monkeypatch):
-    def add(kind, line):
-        Path("site/stranger-1.dist-info").mkdir(parents=True)
-        Path("site/stranger-1.dist-info/METADATA").write_text("Name: stranger\nVersion: 1\n")
-        Path("site/stranger-1.dist-info/entry_points.txt").write_text(f"[ncmi_audit.{kind}]\n{line}\n")
-        monkeypatch.syspath_prepend(Path("site").absolute())
-        registry.installed.cache_clear()
-
-    yield add
-    registry.installed.cache_clear()
-
-
 def test_every_built_in_is_listed():
     output = invoke("plugins").output
-    assert "BROKEN" not in output and output.count("[ncmi-audit]") == 22
+    assert "BROKEN" not in output and output.count("[ncmi-audit]") == 24
 
 
 @pytest.mark.parametrize("kind", ["models", "datasets", "probes"])

@@ -25,8 +25,26 @@ def holds(read, stored):
 def test_an_audit_of_version_1_opens_whole():
     stored = json.loads(Path(shutil.copy(FORMATS / "audit-1.json", "audit.json")).read_bytes())
     assert holds(read_audit(Path()).model_dump(mode="json"), stored)
+    assert [(m.role, m.parent) for m in read_audit(Path()).models] == [("original", None), ("result", "model")]
+    assert [stage.method for stage in read_audit(Path()).stages] == ["prune", "int8"]
     assert invoke("report", ".").exit_code == 0
     assert stored["verdict"]["headline"] in Path("report.html").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize(
+    ("kind", "roles"),
+    [
+        ("run", "result"),
+        ("run", "original result result"),
+        ("finetune", "original control result"),
+        ("train", "control result"),
+    ],
+)
+def test_version_1_gives_roles_by_place(kind, roles):
+    stored = json.loads((FORMATS / "audit-1.json").read_bytes())
+    models = stored["models"][:1] * len(roles.split())
+    Path("audit.json").write_text(json.dumps(stored | {"kind": kind, "models": models}))
+    assert [model.role for model in read_audit(Path()).models] == roles.split()
 
 
 def test_model_metadata_of_version_1_is_followed():

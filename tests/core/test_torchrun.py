@@ -41,13 +41,13 @@ def test_run_equals_one_process_on_an_uneven_count(world):
 
 
 KEEP_STATE = """
-from ncmi_audit.training.loop import Trainer
-real = Trainer.run
-def run(self):
-    record = real(self)
-    torch.save(self.objective.state_dict(), f'state-{RANK}.pt')
-    return record
-Trainer.run = run
+from ncmi_audit.training import setup
+real = setup.fit
+def fit(module, batches, objective, *rest):
+    history = real(module, batches, objective, *rest)
+    torch.save(module.state_dict() | objective.state_dict(), f'state-{RANK}.pt')
+    return history
+setup.fit = fit
 """
 
 

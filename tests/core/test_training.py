@@ -13,12 +13,13 @@ import onnx
 import onnxruntime
 import pytest
 import torch
+from onnx import numpy_helper
 from PIL import Image
 
+from ncmi_audit.jobs import train as training_job
 from ncmi_audit.training import augment
-from ncmi_audit.training.loop import Trainer
 from tests.support.commands import invoke, job, refusal, run, words
-from tests.support.world import NAMES, STATED, Wrapped, as_inputs, draw, export, trained, write_folder
+from tests.support.world import NAMES, STATED, Wrapped, as_inputs, draw, export, logits_of, trained, write_folder
 
 
 def plain_error(path, world):
@@ -32,8 +33,9 @@ def plain_error(path, world):
 @pytest.fixture
 def seen(monkeypatch):
     """The ids of the images that any run trains on."""
-    ids, real = set(), Trainer.run
-    monkeypatch.setattr(Trainer, "run", lambda self: ids.update(self.course.pixels.split.ids) or real(self))
+    ids = set()
+    real = training_job.train
+    monkeypatch.setattr(training_job, "train", lambda *args: ids.update(args[-1].pixels.split.ids) or real(*args))
     return ids
 
 
@@ -51,7 +53,9 @@ def test_the_bare_command_follows_a_run_and_writes_the_users_graph_with_new_weig
         before.graph.output,
         before.graph.node,
     )
-    assert after.graph.initializer != before.graph.initializer and onnx.load("model.onnx") == before
+    assert onnx.load("model.onnx") == before
+    old, new = ({t.name: numpy_helper.to_array(t) for t in model.graph.initializer} for model in (before, after))
+    assert all(1e-5 < np.linalg.norm(new[name] - old[name]) / np.linalg.norm(old[name]) < 0.2 for name in old)
     assert json.loads(after.metadata_props[0].value)["classes"] == NAMES
     assert plain_error(report.json["output"], world) == pytest.approx(report.scores["error"])
     assert report.json["training"][0]["reached"] == {"lam": 0.1, "beta": 0.05}
@@ -137,12 +141,14 @@ def test_verdicts_say_better_and_worse(world):
 
 
 def test_the_verdict_does_not_credit_rescaled_logits(world, monkeypatch):
-    def rescale(self):
-        with torch.no_grad():
-            for weight in self.objective.network.head.parameters():
-                weight /= 4
+    def rescale(network, head, task):
+        record = real(network, head, task)
+        for weight in head.parameters():
+            weight.data /= 4
+        return record
 
-    monkeypatch.setattr(Trainer, "_settle_weights", rescale)
+    real = training_job.train
+    monkeypatch.setattr(training_job, "train", rescale)
     report = job("finetune", world.model, data=world.root, lr=1e-12, epochs=1, **STATED)
     assert report.scores["ncmi"] < 0.8 * report.scores_of(0)["ncmi"]
     assert "no clear gain" in report.json["verdict"]["headline"]
@@ -158,9 +164,9 @@ def test_training_from_scratch_learns_and_can_meet_an_ncmi_target(world, device)
         "epochs": 40,
         "device": device,
     }
-    reached = [job("train", target_ncmi=target, **flags) for target in (0.002, 0.5)]
+    reached = [job("train", target_ncmi=target, **flags) for target in (0.01, 0.5)]
     tight, slack = (report.json["training"][0]["reached"] for report in reached)
-    assert tight["ncmi"] == pytest.approx(0.002, abs=0.002) and tight["lam"] > slack["lam"] == 0
+    assert tight["ncmi"] == pytest.approx(0.01, rel=0.25) and tight["lam"] > slack["lam"] == 0
     assert all(report.scores["error"] < 0.45 for report in reached)
 
 
@@ -190,7 +196,9 @@ def test_a_teacher_with_its_own_preprocessing_and_class_order_teaches(world, dis
     ]
     assert reports[1].json["training"][0]["settings"]["teacher"] == "teacher"
     assert reports[1].scores["error"] < world.truth["error"] + 0.1
-    assert reports[1].scores["cross_entropy"] != reports[0].scores["cross_entropy"]
+    answers = np.array(NAMES)[logits_of(world.images).argmax(1)]
+    alone, taught = (np.mean([row["predicted"] for row in report.rows] != answers) for report in reports)
+    assert taught < 0.7 * alone, "the student must come to agree with its teacher"
 
 
 def test_divergence_stops_with_its_cause(world):

@@ -11,9 +11,8 @@ import pytest
 from PIL import Image
 
 from ncmi_audit import registry
-from ncmi_audit.contracts import DatasetLoader
 from ncmi_audit.data.geometry import open_picture
-from ncmi_audit.settings import Settings
+from ncmi_audit.testing import check_dataset_loader
 from tests.support.commands import job, refusal, run
 from tests.support.world import NAMES, STATED, draw, truth, write_folder
 
@@ -58,10 +57,7 @@ SOURCES = {"folders": lambda world: world.val, "label-file": flat, "parquet": pa
 
 @pytest.mark.parametrize("name", registry.installed("datasets"))
 def test_contract(world, name):
-    sources, loader = {kind: make(world) for kind, make in SOURCES.items()}, registry.load("datasets", name)()
-    assert isinstance(loader, DatasetLoader)
-    assert [kind for kind, path in sources.items() if loader.accepts(path, Settings())] == [name]
-    (split,) = loader.load(sources[name], Settings()).values()
+    (split,) = check_dataset_loader(name, SOURCES[name](world)).values()
     assert len(set(split.ids)) == len(split) == 150
     assert [split.classes[label] for label in split.labels] == [NAMES[label] for label in world.labels]
     for index in (149, 0, 77):

@@ -9,10 +9,13 @@ from scipy.special import softmax
 from torch import nn
 
 from ncmi_audit import CMICLoss, registry
-from ncmi_audit.contracts import Loss, LossContext
-from ncmi_audit.settings import Training
+from ncmi_audit.config import combine
+from ncmi_audit.contracts import LossContext
+from ncmi_audit.options import TrainOptions
+from ncmi_audit.plugin_options import PluginOptions
+from ncmi_audit.testing import check_loss
 from ncmi_audit.training.objective import distillation
-from tests.support.commands import job, refusal
+from tests.support.commands import refusal
 from tests.support.world import STATED
 
 RANDOM = np.random.default_rng(0)
@@ -35,7 +38,11 @@ def tensors(device="cpu"):
 def build(name, **settings):
     torch.manual_seed(0)
     logits, labels, _ = tensors()
-    context = LossContext(Training(loss=name, **settings), 4, nn.Linear(5, 4), lambda: [(logits.detach(), labels)])
+    plugins = PluginOptions(combine({}, settings | {"loss": name}))
+    first_pass = [(logits.detach(), labels)]
+    context = LossContext(
+        plugins.parse(TrainOptions), 4, nn.Linear(5, 4), lambda: first_pass, plugins.of("losses", name)
+    )
     return registry.load("losses", name)(context)
 
 
@@ -89,8 +96,8 @@ def test_center():
 def test_lgm_and_its_folding_into_the_head():
     loss = build("lgm", loss_options="alpha=0.3")
     distances = np.array([[((f - mean) ** 2).sum() / 2 for mean in loss.head.weight.detach().numpy()] for f in F])
-    surprise = -np.log(softmax(-distances * (1 + 0.3 * np.eye(4)[Y]), 1)[range(7), Y])
-    assert value(loss) == pytest.approx(surprise.mean() + 0.1 * distances[range(7), Y].mean(), rel=1e-5)
+    nll = -np.log(softmax(-distances * (1 + 0.3 * np.eye(4)[Y]), 1)[range(7), Y])
+    assert value(loss) == pytest.approx(nll.mean() + 0.1 * distances[range(7), Y].mean(), rel=1e-5)
     loss.finish()
     assert loss.head(tensors()[2]).softmax(1).detach().numpy() == pytest.approx(softmax(-distances, 1), abs=1e-6)
 
@@ -111,29 +118,8 @@ def test_distillation(teacher_only, factor, temperature):
 
 
 @pytest.mark.parametrize("name", registry.installed("losses"))
-def test_contract_gradients_stay_finite_on_hard_batches(name, device):
-    loss = build(name).to(device)
-    assert isinstance(loss, Loss) and isinstance(loss.report(), dict)
-    if hasattr(loss, "head"):
-        loss.head.to(device)
-    logits, labels, features = tensors(device)
-    for z, y, f in itertools.product(
-        (logits, 200 * logits.sign() + 0 * logits), (labels, labels * 0), (features, features * 0)
-    ):
-        for rows in (slice(None), slice(1)):
-            result = loss(z[rows], y[rows], f[rows])
-            gradients = [
-                g
-                for g in torch.autograd.grad(result, [logits, features], retain_graph=True, allow_unused=True)
-                if g is not None
-            ]
-            assert result.isfinite() and gradients and all(gradient.isfinite().all() for gradient in gradients)
-
-
-@pytest.mark.parametrize("name", registry.installed("losses"))
-def test_contract_every_loss_fine_tunes_an_onnx_graph(world, name):
-    report = job("finetune", world.model, data=world.root, loss=name, epochs=1, **STATED)
-    assert report.scores["error"] < world.truth["error"] + 0.1 and report.scores["ncmi"] != report.scores_of(0)["ncmi"]
+def test_losses_keep_their_contract_on_each_device(name, device):
+    check_loss(name, device)
 
 
 def test_an_unknown_loss_option_is_refused(world):

@@ -7,7 +7,7 @@ import torch
 from onnx import TensorProto, helper
 from torch import nn
 
-from ncmi_audit.settings import ModelOptions
+from ncmi_audit.options import ModelOptions
 from ncmi_plugins.models.onnx_file import OnnxModel
 from ncmi_plugins.onnx_graph import runtime
 from tests.support.commands import refusal, run

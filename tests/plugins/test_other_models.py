@@ -15,9 +15,8 @@ import torchvision
 from safetensors.torch import save_file
 
 from ncmi_audit import registry
-from ncmi_audit.contracts import Model, ModelLoader, SavedOutputs
-from ncmi_audit.errors import Unsupported
-from ncmi_audit.settings import ModelOptions
+from ncmi_audit.options import ModelOptions
+from ncmi_audit.testing import check_model_loader
 from ncmi_plugins.models.architectures import BUILT_IN
 from tests.support.commands import refusal, run
 from tests.support.world import NAMES, STATED, Wrapped, as_inputs, logits_of, trained, truth
@@ -61,19 +60,11 @@ def test_contract(world, hub, name):
         "logits": "logits.npz",
         "huggingface": "hf",
     }
-    loader, inputs = registry.load("models", name)(), as_inputs(world.images[:5])
-    assert isinstance(loader, ModelLoader)
-    assert [kind for kind, source in sources.items() if loader.accepts(str(source))] == [name]
-    model = loader.load(str(sources[name]), ModelOptions(arch=world.arch), CPU)
-    assert isinstance(model, Model)
-    forms = [lambda _: model.lookup(world.paths[:5])] if isinstance(model, SavedOutputs) else [model]
-    for capability in (lambda: model.differentiable(inputs, CPU), lambda: model.trainable(inputs).module):
-        try:
-            forms.append(capability())
-        except Unsupported as reason:
-            assert name == "logits" and reason.cause
-    for form in forms:
-        assert torch.allclose(form(inputs), network(inputs), atol=1e-4)
+    inputs = as_inputs(world.images[:5])
+    check_model_loader(name, str(sources[name]), inputs, network(inputs), world.paths[:5], arch=world.arch)
+    if name != "logits":
+        model = registry.load("models", name)().load(str(sources[name]), ModelOptions(arch=world.arch), CPU)
+        assert model.differentiable(inputs, CPU) and model.trainable(inputs).head
 
 
 def prefixed(prefix):

@@ -9,11 +9,11 @@ from PIL import Image
 from torch import nn
 
 from ncmi_audit import audit, registry
-from ncmi_audit.contracts import Probe
 from ncmi_audit.subject.subject import Subject
-from ncmi_plugins.probes import attacks, corruptions
+from ncmi_audit.testing import check_probe
+from ncmi_plugins.perturbations import attacks, corruptions
+from ncmi_plugins.perturbations.jpeg import jpeg
 from ncmi_plugins.probes.attribution import heat_maps
-from ncmi_plugins.probes.jpeg import jpeg
 from tests.support.commands import Report, run
 from tests.support.world import STATED, Wrapped, as_inputs, export, trained
 
@@ -29,19 +29,8 @@ def curve(probe):
 
 
 @pytest.mark.parametrize("name", registry.installed("probes"))
-def test_contract_probes_are_seeded_and_agree_across_runtimes(world, name, device):
-    assert isinstance(registry.load("probes", name)(), Probe)
-    flags = {
-        "arch": world.arch,
-        "data": world.val,
-        "probes": name,
-        "probe_samples": 60,
-        "device": "auto" if device == "cuda" else "cpu",
-    }
-    report = run(world.model, world.weights, world.model, **flags, **STATED)
-    first, in_torch, again = (model["probes"][name] for model in report.models)
-    assert first["samples"] == 60 and first["title"] in report.page and (first["charts"] or first["galleries"])
-    assert first["scores"] == again["scores"] == pytest.approx(in_torch["scores"], abs=0.02)
+def test_probes_keep_their_contract_on_each_device(name, device):
+    check_probe(name, "auto" if device == "cuda" else "cpu")
 
 
 def test_breaking_epsilons_are_those_of_a_linear_model(world):

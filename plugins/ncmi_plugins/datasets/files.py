@@ -7,9 +7,8 @@ from pathlib import Path
 from PIL import Image
 
 from ncmi_audit import limits
-from ncmi_audit.data.images import FORMATS
-from ncmi_audit.data.splits import visible
 from ncmi_audit.errors import AuditError
+from ncmi_audit.toolkit import FORMATS, visible
 
 # Formats that cannot be decoded are here too, so that such files are reported and not silently passed over.
 _IMAGE_SUFFIXES = tuple(

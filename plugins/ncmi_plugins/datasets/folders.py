@@ -6,11 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from ncmi_audit.contracts import Split
-from ncmi_audit.data.names import spelled_like
-from ncmi_audit.data.splits import SPLIT_NAMES, split_name, subfolders
+from ncmi_audit.contracts import Settings, Split
 from ncmi_audit.record import Finding
-from ncmi_audit.settings import Settings
+from ncmi_audit.toolkit import SPLIT_NAMES, spelled_like, split_name, subfolders
 from ncmi_plugins.datasets.files import as_text, file_reader, find_images, has_class_folders
 
 

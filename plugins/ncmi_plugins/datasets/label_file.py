@@ -4,12 +4,10 @@ from pathlib import Path
 
 import numpy as np
 
-from ncmi_audit.contracts import Split
-from ncmi_audit.data.splits import SPLIT_NAMES, split_name
-from ncmi_audit.data.tables import PathIndex, clean_path, name_key, read_rows
+from ncmi_audit.contracts import Settings, Split
 from ncmi_audit.errors import AuditError, listing
 from ncmi_audit.record import Finding
-from ncmi_audit.settings import Settings
+from ncmi_audit.toolkit import SPLIT_NAMES, PathIndex, clean_path, name_key, read_rows, split_name
 from ncmi_plugins.datasets.files import (
     TABLE_SUFFIXES,
     as_text,

@@ -4,10 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ncmi_audit.data.names import class_key, usual_spellings
-from ncmi_audit.data.tables import name_key, whole_number
+from ncmi_audit.contracts import Settings
 from ncmi_audit.errors import AuditError, listing
-from ncmi_audit.settings import Settings
+from ncmi_audit.toolkit import class_key, name_key, usual_spellings, whole_number
 
 LABEL_NAMES = ("label", "labels", "class", "class name", "category", "target", "targets", "y", "classes", "class id")
 

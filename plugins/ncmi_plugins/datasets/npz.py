@@ -5,11 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from ncmi_audit.contracts import Split
-from ncmi_audit.data.arrays import array_reader, read_archive
-from ncmi_audit.data.splits import SPLIT_NAMES, split_name
+from ncmi_audit.contracts import Settings, Split
 from ncmi_audit.errors import AuditError
-from ncmi_audit.settings import Settings
+from ncmi_audit.toolkit import SPLIT_NAMES, array_reader, read_archive, split_name
 from ncmi_plugins.datasets.labels import LABEL_NAMES, encode, pick, wanted_columns
 
 _IMAGE_NAMES = ("x", "images", "image", "imgs", "data", "arr_0")

@@ -9,11 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from ncmi_audit.contracts import Split
-from ncmi_audit.data.splits import SPLIT_NAMES, split_name, subfolders, visible
-from ncmi_audit.data.tables import name_key
+from ncmi_audit.contracts import Settings, Split
 from ncmi_audit.errors import AuditError, brief
-from ncmi_audit.settings import Settings
+from ncmi_audit.toolkit import SPLIT_NAMES, name_key, split_name, subfolders, visible
 from ncmi_plugins.datasets.labels import LABEL_NAMES, encode, pick, wanted_columns
 
 

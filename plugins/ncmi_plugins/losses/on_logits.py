@@ -7,7 +7,7 @@ from torch.nn import functional
 
 from ncmi_audit.contracts import LossContext
 from ncmi_audit.errors import AuditError
-from ncmi_audit.training.cmic import Centroids, CMICLoss, divergence
+from ncmi_audit.toolkit import Centroids, CMICLoss, divergence
 from ncmi_plugins.losses.base import BuiltInLoss
 
 
@@ -24,9 +24,9 @@ class Focal(BuiltInLoss):
     defaults: ClassVar = {"gamma": 2.0}
 
     def forward(self, logits: Tensor, labels: Tensor, features: Tensor | None) -> Tensor:
-        surprise = functional.cross_entropy(logits, labels, reduction="none")
-        doubt = (-(-surprise).expm1()).clamp(min=1e-12)  # for γ < 1 the power has no slope at zero
-        return (doubt ** self.constants["gamma"] * surprise).mean()
+        nll = functional.cross_entropy(logits, labels, reduction="none")
+        doubt = (-(-nll).expm1()).clamp(min=1e-12)  # for γ < 1 the power has no slope at zero
+        return (doubt ** self.constants["gamma"] * nll).mean()
 
 
 class CMIC(BuiltInLoss):
@@ -34,10 +34,10 @@ class CMIC(BuiltInLoss):
 
     def __init__(self, context: LossContext) -> None:
         super().__init__(context)
-        settings = context.settings
+        options = context.options
         lam, beta = (0.1, 0.05) if context.first_pass else (0.7, 0.4)
-        lam, beta = lam if settings.lam is None else settings.lam, beta if settings.beta is None else settings.beta
-        self.cmic = CMICLoss(context.outputs, lam, beta, settings.target_ncmi)
+        lam, beta = lam if options.lam is None else options.lam, beta if options.beta is None else options.beta
+        self.cmic = CMICLoss(context.outputs, lam, beta, options.target_ncmi)
         for logits, labels in context.first_pass() if context.first_pass else ():
             self.cmic.observe(logits, labels)
 
@@ -54,11 +54,13 @@ class CMIC(BuiltInLoss):
 class MCMI(BuiltInLoss):
     """CE − λ·CMI with frozen centroids: makes a trained model a better teacher."""
 
+    spreads_outputs = True
+
     def __init__(self, context: LossContext) -> None:
         super().__init__(context)
         if context.first_pass is None:
             raise AuditError("MCMI takes its centroids from a trained model.", "Train with ce, then use finetune.")
-        self.constants = {"lam": 0.25 if context.settings.lam is None else context.settings.lam}
+        self.constants = {"lam": context.options.lam}
         self.centroids = Centroids(context.outputs, memory=10**9)
         for logits, labels in context.first_pass():
             self.centroids.to(logits.device).update(logits.softmax(1), labels)

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from ncmi_audit.data.user_code import import_function
 from ncmi_audit.errors import AuditError, brief, listing
+from ncmi_audit.toolkit import import_function
 from ncmi_plugins.models.architectures import BUILT_IN, built_in_name
 
 _MARKER = 7  # classes, in a trial build: the tensors that follow it are the head

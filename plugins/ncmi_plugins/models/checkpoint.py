@@ -17,8 +17,8 @@ from torch import Tensor, nn
 from ncmi_audit import limits
 from ncmi_audit.contracts import Model
 from ncmi_audit.errors import AuditError, brief
-from ncmi_audit.settings import ModelOptions
-from ncmi_audit.subject import metadata
+from ncmi_audit.options import ModelOptions
+from ncmi_audit.toolkit import metadata
 from ncmi_plugins.models.builders import build_with, builders, lookalike, unknown_architecture
 from ncmi_plugins.models.stated import from_sidecars, read_json, refuse_lfs_pointer
 from ncmi_plugins.models.torch_model import GRAPH_KEY, TorchModel
@@ -96,9 +96,11 @@ class CheckpointLoader:
     def accepts(self, source: str) -> bool:
         return source.lower().endswith(_SUFFIXES) or bool(re.fullmatch(r"new:\d+", source))
 
-    def wrap(self, module: nn.Module, options: ModelOptions, device: torch.device) -> Model:
-        """For the Python API, which has the module already."""
-        return TorchModel(module, options, device, borrowed=True)
+    def accepts_object(self, model: object) -> bool:
+        return isinstance(model, nn.Module)
+
+    def wrap(self, model: nn.Module, options: ModelOptions, device: torch.device) -> Model:
+        return TorchModel(model, options, device, borrowed=True)
 
     def load(self, source: str, options: ModelOptions, device: torch.device) -> Model:
         if source.startswith("new:"):

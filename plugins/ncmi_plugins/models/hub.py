@@ -4,7 +4,7 @@ import torch
 
 from ncmi_audit.contracts import Model
 from ncmi_audit.errors import AuditError, brief
-from ncmi_audit.settings import ModelOptions, Preparation
+from ncmi_audit.options import ModelOptions, Preparation
 from ncmi_plugins.models.stated import from_timm
 from ncmi_plugins.models.torch_model import TorchModel
 

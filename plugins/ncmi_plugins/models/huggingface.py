@@ -6,9 +6,9 @@ from pathlib import Path
 import torch
 
 from ncmi_audit.contracts import Model
-from ncmi_audit.data.class_lists import names_in_order
 from ncmi_audit.errors import AuditError, brief
-from ncmi_audit.settings import ModelOptions, Preparation
+from ncmi_audit.options import ModelOptions, Preparation
+from ncmi_audit.toolkit import names_in_order
 from ncmi_plugins.models.stated import from_image_processor
 from ncmi_plugins.models.torch_model import TorchModel
 

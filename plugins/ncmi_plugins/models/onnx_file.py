@@ -12,9 +12,9 @@ from torch import Tensor
 
 from ncmi_audit.contracts import Model, ModelFacts, Trainable
 from ncmi_audit.errors import Unsupported
+from ncmi_audit.options import ModelOptions, Preparation
 from ncmi_audit.record import Finding
-from ncmi_audit.settings import ModelOptions, Preparation
-from ncmi_audit.subject import metadata
+from ncmi_audit.toolkit import metadata
 from ncmi_plugins.models.stated import from_properties, from_sidecars, refuse_lfs_pointer
 
 if TYPE_CHECKING:
@@ -24,18 +24,18 @@ if TYPE_CHECKING:
 
 
 class OnnxModel(Model):
-    def __init__(self, path: Path, options: ModelOptions, device: torch.device) -> None:
+    def __init__(self, source: Path | ModelProto, options: ModelOptions, device: torch.device) -> None:
         from ncmi_plugins.onnx_graph import files, interface, runtime, surgery
 
-        self.proto, paths = files.read_model(path)
+        self.proto, paths = files.read_model(source) if isinstance(source, Path) else (source, [])
+        self._options = options
+        origin = str(source) if paths else "the graph"
         self.runner = runtime.Runner(self.proto, options.output_name, device)
         graph, image = self.proto.graph, self.runner.input
         layouts, channels, size = image.picture()
         properties = {entry.key: entry.value for entry in self.proto.metadata_props}
         own = properties.pop(metadata.KEY, None)
-        stated = {
-            "ONNX metadata": metadata.decode(own, str(path))[0] if own else from_properties(properties, str(path))
-        }
+        stated = {"ONNX metadata": metadata.decode(own, origin)[0] if own else from_properties(properties, origin)}
         if labels := interface.listed_labels(graph):
             stated["the graph's class labels"] = Preparation(classes=labels)
         self.quantised, side = surgery.is_quantised(graph), image.square_side()
@@ -45,13 +45,14 @@ class OnnxModel(Model):
             device=self.runner.device,
             execution_provider=self.runner.provider,
             files=paths,
+            size_bytes=None if paths else self.proto.ByteSize(),
             parameters=_count_parameters(self.proto),
             channels=channels,
             size=size,
             usual_size=(side, side) if side else None,
             layouts=layouts,
             input_range=image.integer_range,
-            stated=stated | from_sidecars(path.parent),
+            stated=stated | (from_sidecars(source.parent) if isinstance(source, Path) else {}),
         )
         self._wanted = device
         self._stand_in: GraphModule | None = None
@@ -104,7 +105,10 @@ class OnnxModel(Model):
             metadata.stamp(model, preparation)
             path.write_bytes(model.SerializeToString())
 
-        return Trainable(module, module.head, (".onnx",), save)
+        def as_model(device: torch.device) -> Model:
+            return OnnxModel(module.written_into(self.proto), self._options, device)
+
+        return Trainable(module, module.head, (".onnx",), save, as_model)
 
     def to_onnx(self, example: Tensor) -> ModelProto:
         from ncmi_plugins.onnx_graph.surgery import copy
@@ -137,3 +141,9 @@ class OnnxLoader:
     def load(self, source: str, options: ModelOptions, device: torch.device) -> Model:
         refuse_lfs_pointer(Path(source))
         return OnnxModel(Path(source), options, device)
+
+    def accepts_object(self, model: object) -> bool:
+        return type(model).__name__ == "ModelProto"  # by name, to spare the import
+
+    def wrap(self, model: ModelProto, options: ModelOptions, device: torch.device) -> Model:
+        return OnnxModel(model, options, device)

@@ -9,10 +9,9 @@ import torch
 from torch import Tensor
 
 from ncmi_audit.contracts import Model, ModelFacts
-from ncmi_audit.data.arrays import read_archive
-from ncmi_audit.data.tables import PathIndex, name_key, read_rows
 from ncmi_audit.errors import AuditError, Unsupported, listing
-from ncmi_audit.settings import ModelOptions, Preparation
+from ncmi_audit.options import ModelOptions, Preparation
+from ncmi_audit.toolkit import PathIndex, name_key, read_archive, read_rows
 from ncmi_plugins.models.stated import refuse_lfs_pointer
 
 _NAME_KEYS = ("files", "filenames", "file_names", "names", "paths", "ids")

@@ -6,10 +6,9 @@ import re
 from pathlib import Path
 from typing import Any
 
-from ncmi_audit.data.class_lists import names_in_order
-from ncmi_audit.data.tables import read_text
 from ncmi_audit.errors import AuditError, brief
-from ncmi_audit.settings import Preparation, parse
+from ncmi_audit.options import Preparation, parse
+from ncmi_audit.toolkit import names_in_order, read_text
 
 _PILLOW_FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}
 _CLASS_KEYS = ("classes", "class_names", "labels", "label_names", "names", "id2label", "categories", "class_to_idx")

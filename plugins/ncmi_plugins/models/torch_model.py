@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import io
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,8 +15,8 @@ from torch.overrides import TorchFunctionMode
 
 from ncmi_audit.contracts import Model, ModelFacts, Trainable
 from ncmi_audit.errors import AuditError, Unsupported, listing
-from ncmi_audit.settings import ModelOptions, Preparation
-from ncmi_audit.subject import metadata
+from ncmi_audit.options import ModelOptions, Preparation
+from ncmi_audit.toolkit import metadata
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -171,12 +172,19 @@ class TorchModel(Model):
         def save(path: Path, preparation: Preparation) -> None:
             _save(Scores(module.network, module.name), example, path, preparation, self.arch)
 
-        return Trainable(module, head, (".pt", ".pth", ".safetensors", ".onnx"), save)
+        def as_model(device: torch.device) -> Model:
+            return TorchModel(copy.deepcopy(module.network), ModelOptions(output_name=module.name), device, self.arch)
+
+        return Trainable(module, head, (".pt", ".pth", ".safetensors", ".onnx"), save, as_model, module.network)
 
     def to_onnx(self, example: Tensor) -> ModelProto:
-        from ncmi_plugins.onnx_graph.export import export
+        return _export(copy.deepcopy(self.module).cpu().float(), example)
 
-        return export(copy.deepcopy(self.module).cpu().float(), example)
+
+def _export(module: nn.Module, example: Tensor) -> ModelProto:
+    from ncmi_plugins.onnx_graph.export import export
+
+    return export(module, example)
 
 
 def _to_channels_last(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
@@ -187,22 +195,21 @@ def _to_channels_last(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
 
 def _save(module: Scores, example: Tensor, path: Path, preparation: Preparation, arch: str | None) -> None:
     weights = {name: tensor.contiguous().clone() for name, tensor in module.network.state_dict().items()}
+    if path.suffix == ".onnx":
+        graph = _export(module, example)
+        metadata.stamp(graph, preparation)
+        path.write_bytes(graph.SerializeToString())
+        return
     extras = {}
-    if path.suffix == ".onnx" or arch is None:
-        from ncmi_plugins.onnx_graph.export import export
-
-        graph = export(module, example)
-        if path.suffix == ".onnx":
-            metadata.stamp(graph, preparation)
-            path.write_bytes(graph.SerializeToString())
-            return
-        # A file must not be able to name code to run. So where the architecture is code, its graph goes along.
-        extras[GRAPH_KEY] = torch.frombuffer(bytearray(graph.SerializeToString()), dtype=torch.uint8)
+    if arch is None:  # a file must not be able to name code to run, so its graph goes along
+        with suppress(Unsupported):  # the weights then need --arch again
+            content = bytearray(_export(module, example).SerializeToString())
+            extras[GRAPH_KEY] = torch.frombuffer(content, dtype=torch.uint8)
     if path.suffix == ".safetensors":
         from safetensors.torch import save
 
         path.write_bytes(save(weights | extras, {metadata.KEY: metadata.encode(preparation, arch)}))
     else:
-        content = io.BytesIO()  # torch would garble a failed write
-        torch.save({"state_dict": weights, metadata.KEY: metadata.encode(preparation, arch), **extras}, content)
-        path.write_bytes(content.getbuffer())
+        file = io.BytesIO()  # torch would garble a failed write
+        torch.save({"state_dict": weights, metadata.KEY: metadata.encode(preparation, arch), **extras}, file)
+        path.write_bytes(file.getbuffer())

@@ -12,8 +12,8 @@ import torch
 from onnx import ModelProto, defs
 from torch import Tensor
 
-from ncmi_audit.devices import cores, out_of_memory
 from ncmi_audit.errors import AuditError, brief, listing
+from ncmi_audit.toolkit import cores, out_of_memory
 from ncmi_plugins.onnx_graph import surgery
 from ncmi_plugins.onnx_graph.interface import ImageInput, as_rows, score_tensor
 

@@ -7,24 +7,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ncmi_audit.contracts import ProbeContext, ProbeResult
-from ncmi_audit.devices import choose_device, out_of_memory
+from ncmi_audit.contracts import ProbeContext, ProbeResult, Subject
 from ncmi_audit.errors import Unsupported
 from ncmi_audit.record import Chart, Exhibits, Finding, Series, Table
-from ncmi_audit.subject.subject import Subject
-from ncmi_plugins.probes.attacks import Network, ascent, pgd, square_search, within
+from ncmi_audit.toolkit import choose_device, out_of_memory
+from ncmi_plugins.perturbations.attacks import Network, ascent, pgd, square_search, within
+from ncmi_plugins.probes.options import AdversarialOptions
 
 LEVELS = (0.25, 0.5, 1.0, 2.0, 4.0, 8.0)  # ε × 255
 HEADLINE = 1.0
 _QUERIES, _CHECK_QUERIES, _CHECK_IMAGES = 100, 40, 32
 
 
-class Siege:
+class AttackSuite:
     """Attacks on one model. For each attack, `broken_at` holds every image's smallest breaking level: 0 if it is
     wrong to begin with, and infinity if it held."""
 
-    def __init__(self, context: ProbeContext) -> None:
-        self.subject, self.settings = context.subject, context.settings
+    def __init__(self, context: ProbeContext, steps: int) -> None:
+        self.subject, self.steps = context.subject, steps
         self.device = choose_device(context.settings.device)
         self.images, self.labels = context.images.to(self.device), context.labels.to(self.device)
         self.start = torch.where(context.logits.argmax(1) == context.labels, math.inf, 0.0).to(self.device)
@@ -72,8 +72,9 @@ class Siege:
         """From the smallest ε up. An image that has fallen at one ε need not be attacked at a larger one."""
         for level in self.levels:
             if len(left := self.standing(level)):
-                steps = self.settings.pgd_steps
-                found = pgd(network, self.images[left], self.labels[left], level / 255, steps, self.fooled, self.batch)
+                found = pgd(
+                    network, self.images[left], self.labels[left], level / 255, self.steps, self.fooled, self.batch
+                )
                 self._judge(attack, left, found, level)
 
     def search(self, level: float, queries: int, most: int | None = None) -> float:
@@ -130,10 +131,10 @@ def _accuracy(broken_at: Tensor, levels: list[float]) -> list[float]:
     return [float((broken_at > level).double().mean()) for level in [0, *levels]]
 
 
-def _exhibits(siege: Siege, name: str) -> Exhibits:
-    curves = {"FGSM": siege.broken_at["FGSM"]} if "FGSM" in siege.broken_at else {}
+def _exhibits(suite: AttackSuite, name: str) -> Exhibits:
+    curves = {"FGSM": suite.broken_at["FGSM"]} if "FGSM" in suite.broken_at else {}
     points = {
-        label: _accuracy(broken_at, siege.levels) for label, broken_at in (curves | {name: siege.worst()}).items()
+        label: _accuracy(broken_at, suite.levels) for label, broken_at in (curves | {name: suite.worst()}).items()
     }
     chart = Chart(
         title="Accuracy under attack",
@@ -141,14 +142,14 @@ def _exhibits(siege: Siege, name: str) -> Exhibits:
         x_label="ε × 255",
         y_label="top-1",
         y_format="percent",
-        series=[Series(name=label, x=[0, *siege.levels], y=list(curve)) for label, curve in points.items()],
+        series=[Series(name=label, x=[0, *suite.levels], y=list(curve)) for label, curve in points.items()],
     )
     table = Table(
         title="Top-1 by ε",
         columns={
             "Attack": "text",
             "Clean": "percent",
-            **dict.fromkeys((f"{level:g}/255" for level in siege.levels), "percent"),
+            **dict.fromkeys((f"{level:g}/255" for level in suite.levels), "percent"),
         },
         rows=[[label, *curve] for label, curve in points.items()],
     )
@@ -158,12 +159,15 @@ def _exhibits(siege: Siege, name: str) -> Exhibits:
 class Adversarial:
     """FGSM and PGD in L∞; a black-box search and transfer where gradients fail."""
 
+    def __init__(self, options: AdversarialOptions) -> None:
+        self.options = options
+
     def run(self, context: ProbeContext) -> ProbeResult:
-        siege, findings = Siege(context), []
-        right = siege.start > 0
-        trouble = siege.with_gradients() if right.any() else None
+        suite, findings = AttackSuite(context, self.options.pgd_steps), []
+        right = suite.start > 0
+        trouble = suite.with_gradients() if right.any() else None
         if trouble:
-            siege.without_gradients(context.baseline)
+            suite.without_gradients(context.baseline)
             findings.append(
                 Finding(
                     level="warning",
@@ -173,19 +177,17 @@ class Adversarial:
                     action="For a true figure, audit a differentiable form of the same model.",
                 )
             )
-        worst = siege.worst()
+        worst = suite.worst()
         clean, robust = _accuracy(worst, [HEADLINE])
-        name = " and ".join(attack for attack in siege.broken_at if attack != "FGSM") if trouble else "PGD"
+        name = " and ".join(attack for attack in suite.broken_at if attack != "FGSM") if trouble else "PGD"
         how = (
-            f"With no usable gradient, {name} leaves at most"
-            if trouble
-            else f"A {context.settings.pgd_steps}-step PGD attack leaves"
+            f"With no usable gradient, {name} leaves at most" if trouble else f"A {suite.steps}-step PGD attack leaves"
         )
         breaking = worst.cpu().numpy().astype(float) / 255
         return ProbeResult(
             title="Adversarial attacks",
             summary=f"{how} {robust:.1%} top-1 at ε = 1/255, from {clean:.1%} on {len(worst):,} probe images.",
-            exhibits=_exhibits(siege, name),
+            exhibits=_exhibits(suite, name),
             scores={
                 "clean_accuracy": clean,
                 "robust_accuracy": None if trouble else robust,

@@ -6,12 +6,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from ncmi_audit.contracts import ProbeContext, ProbeResult
-from ncmi_audit.data.images import thumbnail
-from ncmi_audit.data.pixels import unit_pixels
-from ncmi_audit.devices import choose_device
 from ncmi_audit.errors import Unsupported
 from ncmi_audit.record import Exhibits, Finding, Gallery, Picture
-from ncmi_plugins.probes.attacks import Network
+from ncmi_audit.toolkit import choose_device, thumbnail, unit_pixels
+from ncmi_plugins.perturbations.attacks import Network
 
 _CLASSES, _EACH_END, _STEPS = 3, 2, 12
 

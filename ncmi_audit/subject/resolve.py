@@ -1,4 +1,4 @@
-"""Settle preprocessing and class mapping once, before scoring: by what is stated, else by evidence, else not at all."""
+"""Resolve preprocessing and classes once, before scoring: by what is stated, else by evidence, else not at all."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -16,13 +16,14 @@ from ncmi_audit.data.geometry import Geometry
 from ncmi_audit.data.pixels import Pixels, picture
 from ncmi_audit.data.user_code import user_preprocessing
 from ncmi_audit.errors import AuditError
+from ncmi_audit.options import Preparation
 from ncmi_audit.record import DETECTED, ClassMap, Finding, Preprocessing
-from ncmi_audit.settings import ModelEntry, Preparation, Settings
+from ncmi_audit.settings import ModelEntry, Settings
 from ncmi_audit.subject.class_maps import class_maps, informative, output_names
 from ncmi_audit.subject.evidence import better_usual_recipe, choose
 from ncmi_audit.subject.recipe import Recipe, as_flags, recipes
 from ncmi_audit.subject.subject import ModelFailure, Subject
-from ncmi_audit.subject.trials import FIRST, Entrant, Trials
+from ncmi_audit.subject.trials import FIRST, RecipeCandidate, Trials
 
 _THUMBNAILS = Recipe(Geometry((48, 48)))
 
@@ -128,8 +129,8 @@ def _parent(trials: Trials, fed_as: dict[Subject, Subject], own: list[Subject]) 
     """The model that this one is a copy of. One that works under no recipe is taken for a broken copy."""
     if copied := next((other for other, subject in fed_as.items() if trials.copies(subject, other)), None):
         return copied
-    if fed_as and trials.near_chance(trials.race(trials.entrants(own))):
-        return min(fed_as, key=lambda other: trials.losses(Entrant(fed_as[other], 0), FIRST).mean())
+    if fed_as and trials.near_chance(trials.race(trials.candidates(own))):
+        return min(fed_as, key=lambda other: trials.losses(RecipeCandidate(fed_as[other], 0), FIRST).mean())
     return None
 
 
@@ -154,25 +155,29 @@ def _class_maps(
 
 
 def _account(
-    trials: Trials, chosen: Entrant, subjects: list[Subject], origins: dict[str, str], otherwise: str
+    trials: Trials, chosen: RecipeCandidate, subjects: list[Subject], origins: dict[str, str], otherwise: str
 ) -> Preprocessing:
     """The choice, where each part of it came from, and the runners-up."""
     subject = chosen.subject
     pinned = subject.recipe.settings() if subject.takes_images else {}
     pinned["outputs"] = "probabilities" if subject.probabilities else "logits"
-    tried = [Entrant(s, i) for s in subjects for i in range(len(trials.maps)) if s is subject or i == chosen.mapping]
-    tried = [entrant for entrant in tried if trials.seen(entrant.subject)]
-    tried.sort(key=lambda entrant: (entrant != chosen, -trials.seen(entrant.subject), trials.trial(entrant).error))
+    tried = [
+        RecipeCandidate(s, i) for s in subjects for i in range(len(trials.maps)) if s is subject or i == chosen.mapping
+    ]
+    tried = [candidate for candidate in tried if trials.seen(candidate.subject)]
+    tried.sort(
+        key=lambda candidate: (candidate != chosen, -trials.seen(candidate.subject), trials.trial(candidate).error)
+    )
     return Preprocessing(
         settings=pinned,
         origins={name: origins.get(name, otherwise) for name in pinned},
         description=subject.recipe.describe() if subject.takes_images else "none: the logits were saved elsewhere",
         flags=as_flags(pinned),
-        trials=[trials.trial(entrant) for entrant in tried] if len(tried) > 1 else [],
+        trials=[trials.trial(candidate) for candidate in tried] if len(tried) > 1 else [],
     )
 
 
-def settle(
+def resolve(
     model: Model,
     entry: ModelEntry,
     splits: list[Split],
@@ -204,7 +209,7 @@ def settle(
     parent = _parent(trials, fed_as, own)
     subjects = [fed_as[parent]] if parent else own
     known = "mean" in stated or not blank.takes_images or bool(model.facts.input_range) or bool(parent)
-    chosen = Entrant(subjects[0], 0) if ours else choose(trials, subjects, known, split.ordered or bool(others))
+    chosen = RecipeCandidate(subjects[0], 0) if ours else choose(trials, subjects, known, split.ordered or bool(others))
     subject = chosen.subject
     subject.class_map, subject.findings = maps[chosen.mapping], list(model.facts.findings)
     subject.output_names = output_names(subject.class_map, outputs, names)

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ncmi_audit.progress import track
-from ncmi_plugins.compressors.channels import Channels
+from ncmi_audit.toolkit import track
 from ncmi_plugins.onnx_graph.network_operators import padded, window_padding
+from ncmi_plugins.stages.channels import Channels
 
 _BATCH, _ROWS_PER_BATCH, _RIDGE = 16, 2048, 0.01
 

@@ -13,10 +13,10 @@ from onnxruntime.quantization.calibrate import TensorsData
 from torch import Tensor
 
 from ncmi_audit.errors import Unsupported, brief
-from ncmi_plugins.compressors.bench import optimised
-from ncmi_plugins.compressors.calibration import Statistics
 from ncmi_plugins.onnx_graph import surgery
 from ncmi_plugins.onnx_graph.runtime import Runner
+from ncmi_plugins.stages.calibration import Statistics
+from ncmi_plugins.stages.float_graph import optimised
 
 # Integer arithmetic; 8-bit weights that are widened on loading; or untouched.
 Mode = Literal["integer", "stored", "float"]

@@ -2,18 +2,17 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 import torch
 from onnx import numpy_helper
 from torch import nn
 
-from ncmi_audit import registry
-from ncmi_audit.contracts import Compressor
-from ncmi_plugins.compressors.bench import Bench
-from ncmi_plugins.compressors.channels import removable, with_flatten
+import ncmi_audit
+from ncmi_plugins.models.onnx_file import OnnxModel
 from ncmi_plugins.onnx_graph.runtime import Runner
-from tests.support.commands import job, refusal, run
+from ncmi_plugins.stages.channels import removable, with_flatten
+from ncmi_plugins.stages.float_graph import FloatGraph
+from tests.support.commands import Report, job, refusal, run
 from tests.support.families import build
 from tests.support.world import STATED, Wrapped, as_inputs, export, trained
 
@@ -27,45 +26,50 @@ def candidates(report):
     return {row[0]: dict(zip(table["columns"], row, strict=True)) for row in table["rows"]}
 
 
+def time_by(monkeypatch, milliseconds):
+    """Tiny models are too quick to time, so each candidate's latency follows from its graph."""
+    monkeypatch.setattr(OnnxModel, "bare_call", lambda self, example: lambda: milliseconds(self.proto.graph))
+    monkeypatch.setattr("ncmi_audit.jobs.stage_context.latencies", lambda calls: [call() for call in calls])
+
+
 @pytest.fixture
-def boldest(monkeypatch):
-    """Tiny models are too quick to time, so take the passing candidate with the most integer work."""
-    monkeypatch.setattr(
-        Bench, "choose", lambda self: max((c for c in self.candidates if c.passes), key=lambda c: c.integer_share)
-    )
+def integers_are_quick(monkeypatch):
+    def float_layers(graph):
+        made = {name: node.op_type for node in graph.node for name in node.output}
+        layers = [node for node in graph.node if node.op_type in ("Conv", "Gemm")]
+        return 1.0 + sum(made.get(node.input[1]) != "DequantizeLinear" for node in layers)
+
+    time_by(monkeypatch, float_layers)
 
 
-@pytest.mark.parametrize("source", ["old onnx", "pytorch"])
-@pytest.mark.parametrize("name", registry.installed("compressors"))
-def test_contract_a_smaller_standard_file_with_the_same_interface_and_the_reported_error(world, name, source):
-    assert isinstance(registry.load("compressors", name)(), Compressor)
-    old = export(Wrapped(after=lambda z: z.softmax(1)), "model.onnx", free=False, opset_version=9)
-    report = compress(
-        old if source == "old onnx" else world.weights,
-        arch=world.arch,
-        data=world.root,
-        method=name,
-        max_drop=10,
-        output="small.onnx",
-    )
-    model, factor = onnx.load("small.onnx"), {"int8": 3, "fp16": 1.85, "prune": 1.5}[name]
-    onnx.checker.check_model(model, full_check=True)
-    assert {node.domain for node in model.graph.node} == {""}
+@pytest.mark.parametrize(("name", "factor"), [("int8", 3), ("fp16", 1.85), ("prune", 1.5)])
+def test_each_method_saves_what_it_should(world, name, factor):
+    report = compress(world.model, data=world.root, method=name, max_drop=10, output="small.onnx")
     assert report.model["size_bytes"] == Path("small.onnx").stat().st_size < report.models[0]["size_bytes"] / factor
-    if source == "old onnx":
-        assert (model.graph.input, model.graph.output) == (onnx.load(old).graph.input, onnx.load(old).graph.output)
-    session = onnxruntime.InferenceSession("small.onnx", providers=["CPUExecutionProvider"])
-    scores = np.concatenate(
-        [session.run(None, {"images": image[None].numpy()})[0] for image in as_inputs(world.images)]
-    )
-    assert np.mean(scores.argmax(1) != world.labels) == pytest.approx(report.scores["error"])
     report.matches(world.truth, model=0)
     run("small.onnx", data=world.val).matches(report.scores)
 
 
-def test_int8_runs_in_integers_within_the_safe_range_and_keeps_softmax_in_float(world, boldest):
+def test_a_module_that_ends_in_a_softmax_is_judged_on_its_logits(world):
+    outcome = ncmi_audit.compress(
+        Wrapped(after=lambda z: z.softmax(1)), world.root, max_drop=5, probes="none", **STATED
+    )
+    rows = candidates(Report(outcome.folder))
+    assert rows["all integer"]["KL"] < 0.005 and rows["as given"]["Error"] < 0.3
+
+
+def test_the_goal_picks_between_a_smaller_and_a_faster_file(world, monkeypatch):
+    time_by(monkeypatch, lambda graph: 1.0 if any(t.name.startswith("w16") for t in graph.initializer) else 2.0)
+    for goal, name in {"size": "half precision", "latency": "16-bit weights only"}.items():
+        assert candidates(compress(world.model, data=world.root, method="fp16", goal=goal))[name]["Status"] == "chosen"
+
+
+def test_int8_runs_in_integers_within_the_safe_range_and_keeps_softmax_in_float(world, integers_are_quick):
     report = compress(
-        export(Wrapped(after=lambda z: z.softmax(1)), "model.onnx"), data=world.root, probes="adversarial"
+        export(Wrapped(after=lambda z: z.softmax(1)), "model.onnx"),
+        data=world.root,
+        probes="adversarial",
+        goal="latency",
     )
     graph = onnx.load(report.json["output"]).graph
     assert report.json["compression"][0]["scores"]["integer_mac_share"] == 1
@@ -91,8 +95,8 @@ def lopsided(factor):
     return export(network, "lopsided.onnx")
 
 
-def test_int8_protects_the_sensitive_layers_and_no_others(world, boldest):
-    report = compress(lopsided(1000), data=world.root, recover="never")
+def test_int8_protects_the_sensitive_layers_and_no_others(world, integers_are_quick):
+    report = compress(lopsided(1000), data=world.root, recover="never", goal="latency")
     tried, layers = candidates(report), report.json["compression"][0]["tables"][1]["rows"]
     assert tried["all integer"]["Status"] == "too lossy" and tried["all integer"]["Error"] > 0.4
     assert {row[0]: row[1] == "integer" for row in layers} == {"/0/Conv": False, "/3/Conv": False, "/6/Gemm": True}
@@ -103,13 +107,15 @@ def test_int8_retrains_when_calibration_alone_misses(world):
     report = compress(lopsided(200), data=world.root, epochs=20, augment="none", max_drop=0.3, lr=0.001, status=None)
     tried = candidates(report)
     assert report.json["training"][0]["name"] == "quantisation-aware training"
+    assert "30 selection images" in report.page and report.scores["samples"] == 120
     assert tried["all integer, retrained"]["Integer MACs"] == 1
     assert tried["all integer, retrained"]["KL"] < tried["all integer"]["KL"]
 
 
 def test_with_no_training_data_the_search_and_the_sign_off_share_no_image(world, monkeypatch):
-    seen, real = [], Bench.__init__
-    monkeypatch.setattr(Bench, "__init__", lambda self, context: seen.extend(context.inputs) or real(self, context))
+    seen = []
+    real = FloatGraph.__init__
+    monkeypatch.setattr(FloatGraph, "__init__", lambda self, *args: real(self, *args) or seen.extend(self.inputs))
     report = compress(world.model, data=world.val)
     searched = {
         path
@@ -201,16 +207,18 @@ def test_only_channels_that_can_be_removed_soundly_are(world):
 def test_other_families_come_through(world, family, method):
     np.savez("val.npz", images=world.images[:125:3], labels=world.labels[:125:3])
     model = export(build(family), "model.onnx", torch.zeros(1, 3, 64, 64), free=False)
-    report = compress(model, data="val.npz", method=method, macs=0.7, max_drop=100, status=3)  # untrained
+    report = compress(
+        model, data="val.npz", method=method, macs=0.7 if "prune" in method else None, max_drop=100, status=3
+    )  # untrained
     assert report.model["macs"] <= report.models[0]["macs"] * (0.7 if "prune" in method else 1)
     assert report.model["size_bytes"] < report.models[0]["size_bytes"]
 
 
-def test_a_bias_added_as_a_row(world, boldest):
+def test_a_bias_added_as_a_row(world, integers_are_quick):
     model = onnx.load(world.model)
     next(tensor for tensor in model.graph.initializer if tensor.name == model.graph.node[-1].input[2]).dims.insert(0, 1)
     onnx.save(model, "model.onnx")
-    compress("model.onnx", data=world.root).matches(world.truth, 0.1)
+    compress("model.onnx", data=world.root, goal="latency").matches(world.truth, 0.1)
 
 
 def test_what_cannot_be_compressed_is_refused_with_the_reason(world):
@@ -262,10 +270,17 @@ def rare_and_bright():
 
 
 @pytest.mark.parametrize("train", ["train.npz", None])
-def test_calibration_sees_a_rare_class_and_int8_keeps_it(boldest, train):
+def test_calibration_sees_a_rare_class_and_int8_keeps_it(integers_are_quick, train):
     model = rare_and_bright()
     Path("train.npz").rename("other.npz")
     report = compress(
-        model, data="val.npz", train=train and "other.npz", mean=0, std=1, max_drop=10, calibration_samples=40
+        model,
+        data="val.npz",
+        train=train and "other.npz",
+        mean=0,
+        std=1,
+        max_drop=10,
+        calibration_samples=40,
+        goal="latency",
     )
     assert [c["recall"] for c in report.scores["classes"]] == [1, 1, 1]

@@ -8,12 +8,12 @@ from onnx import ModelProto
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from ncmi_plugins.compressors.bench import Bench
-from ncmi_plugins.compressors.calibration import Range
-from ncmi_plugins.compressors.qdq import LEVELS, Layer, Plan, integer_nodes
 from ncmi_plugins.onnx_graph import surgery
 from ncmi_plugins.onnx_graph.executor import executor_for
 from ncmi_plugins.onnx_graph.operators import straight_through
+from ncmi_plugins.stages.calibration import Range
+from ncmi_plugins.stages.float_graph import FloatGraph
+from ncmi_plugins.stages.qdq import LEVELS, Layer, Plan, integer_nodes
 
 
 class RoundedWeights(nn.Module):
@@ -32,18 +32,18 @@ def _rounded(bounds: Range, x: Tensor) -> Tensor:
 
 
 def train_aware(
-    bench: Bench,
+    source: FloatGraph,
     layers: dict[str, Layer],
     plan: Plan,
     ranges: dict[str, Range],
-    recover: Callable[[nn.Module, nn.Linear | None, bool], None],
+    fit: Callable[[nn.Module, nn.Linear | None], object],
 ) -> ModelProto:
     """The float graph, with weights that suit the plan and these ranges."""
     module, users = (
-        executor_for(bench.runner, bench.inputs[:4], torch.device("cpu")),
-        surgery.consumers(bench.graph.graph),
+        executor_for(source.runner, source.inputs[:4], torch.device("cpu")),
+        surgery.consumers(source.graph.graph),
     )
-    for node in integer_nodes(bench.graph, plan, set(ranges)):
+    for node in integer_nodes(source.graph, plan, set(ranges)):
         for name in (*node.input, *(() if node.op_type in ("Gemm", "MatMul") else node.output)):
             fused = [user.op_type for user in users[name]] in (["Relu"], ["Clip"])  # rounded once, after that
             if name in ranges and not fused:
@@ -52,7 +52,7 @@ def train_aware(
     for name, mode in plan.items():
         if mode != "float" and (layer := module.layer_at.get(layers[name].node.output[0])) is not None:
             rounded.append(parametrize.register_parametrization(layer, "weight", RoundedWeights(LEVELS[mode])))
-    recover(module, module.head, False)
+    fit(module, module.head)
     for layer in rounded:
         parametrize.remove_parametrizations(layer, "weight", leave_parametrized=False)
-    return module.written_into(bench.graph)
+    return module.written_into(source.graph)

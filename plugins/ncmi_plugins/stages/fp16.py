@@ -1,16 +1,15 @@
 """Half precision, behind the same inputs and outputs."""
 
 import warnings
+from collections.abc import Iterator
 
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
-from ncmi_audit.contracts import Compressed, CompressionContext
-from ncmi_audit.errors import AuditError
-from ncmi_audit.record import CompressionRecord
-from ncmi_plugins.compressors.bench import Bench
-from ncmi_plugins.compressors.calibration import extremes
+from ncmi_audit.contracts import AuditError, Candidate, StageContext, Subject
 from ncmi_plugins.onnx_graph import surgery
+from ncmi_plugins.stages.calibration import extremes
+from ncmi_plugins.stages.float_graph import Compressor, FloatGraph
 
 _SAFE = float(np.finfo(np.float16).max) / 4  # room for images brighter than any seen
 
@@ -41,39 +40,40 @@ def _stored_in_half(model: ModelProto) -> ModelProto:
     return model
 
 
-def _overflows(bench: Bench) -> bool:
+def _overflows(source: FloatGraph) -> bool:
     """A CPU widens most half-precision operators, so running the graph here would not show it."""
-    graph = bench.graph.graph
+    graph = source.graph.graph
     outputs = [node.output[0] for node in graph.node if node.domain == ""]
-    peaks = [max(-low, high) for low, high in extremes(bench.runner, outputs, bench.inputs).ranges.values()]
+    peaks = [max(-low, high) for low, high in extremes(source.runner, outputs, source.inputs).ranges.values()]
     peaks += [np.abs(numpy_helper.to_array(t)).max(initial=0) for t in graph.initializer if t.data_type == t.FLOAT]
     return max(peaks, default=0) > _SAFE
 
 
-class Fp16:
+class Fp16(Compressor):
     """Half-precision weights and arithmetic; weights alone where that would overflow."""
 
     final = True
+    advice = dict.fromkeys(
+        ("max_size_mb", "max_latency_ms"), "Use --method int8, which halves the size again and is often faster."
+    )
 
-    def compress(self, context: CompressionContext) -> Compressed:
-        bench = Bench(context)
-        half, hindrance = None, " Some values would overflow half precision."
-        if not _overflows(bench):
+    def apply(self, model: Subject, context: StageContext) -> Iterator[Candidate]:
+        source = FloatGraph(model, context)
+        hindrance = " Some values would overflow half precision." if _overflows(source) else ""
+        if not hindrance:
+            summary = "Weights and arithmetic are in half precision. For a CPU, --goal latency picks the faster form."
+            half = Candidate("half precision", source.finished(_computed_in_half(source.graph)), summary)
             try:
-                half, hindrance = bench.consider("half precision", _computed_in_half(bench.graph)), ""
+                degradation = context.evaluate(half)
             except AuditError:
                 hindrance = " ONNX Runtime cannot load this graph in half precision."
-        bench.consider("16-bit weights only", _stored_in_half(bench.graph))
-        start = bench.time()
-        # A CPU gains nothing from half-precision arithmetic, but it is what a GPU wants fp16 for.
-        chosen = half if half and half.passes and context.settings.goal == "size" else bench.choose()
-        if chosen is half:
-            summary = "Weights and arithmetic are in half precision. For a CPU, --goal latency picks the faster form."
-        else:
-            summary = "Weights are stored in half precision, and arithmetic stays in float32."
-            summary += hindrance
-        record = CompressionRecord(
-            method="fp16", summary=summary, scores={"kl": chosen.damage.kl}, **dict(bench.exhibits(start, chosen))
-        )
-        smaller = "Use --method int8, which halves the size again and is often faster."
-        return Compressed(chosen.graph, record, advice=dict.fromkeys(("max_size_mb", "max_latency_ms"), smaller))
+            else:
+                half.scores["kl"] = degradation.kl
+                yield half
+                # A CPU gains nothing from half-precision arithmetic, but it is what a GPU wants fp16 for.
+                if degradation.passes and context.goal == "size":
+                    return
+        summary = f"Weights are stored in half precision, and arithmetic stays in float32.{hindrance}"
+        stored = Candidate("16-bit weights only", source.finished(_stored_in_half(source.graph)), summary)
+        stored.scores["kl"] = context.evaluate(stored).kl
+        yield stored

@@ -1,0 +1,11 @@
+"""The one way into a job, for the command line and the Python API alike."""
+
+from ncmi_audit.jobs.job import Request
+from ncmi_audit.jobs.make import make
+from ncmi_audit.jobs.run import run
+from ncmi_audit.jobs.sign_off import Outcome
+
+
+def execute(request: Request) -> Outcome | None:
+    """None on every rank but the leader."""
+    return run(request) if request.kind == "run" and not request.settings.stages else make(request)

@@ -1,0 +1,52 @@
+"""The stages of a job, each built with its own options. A chain that cannot work is refused before any work."""
+
+from dataclasses import dataclass
+
+from ncmi_audit import registry
+from ncmi_audit.contracts import Stage
+from ncmi_audit.errors import AuditError, listing
+from ncmi_audit.options import Options, TrainOptions
+from ncmi_audit.plugin_options import PluginOptions
+from ncmi_audit.settings import StageEntry
+
+
+@dataclass
+class Step:
+    name: str
+    stage: Stage
+    loss: str | None  # the loss that its options name
+    loss_options: Options | None
+
+
+def _step(entry: StageEntry, plugins: PluginOptions) -> Step:
+    table = entry.model_extra or {}
+    options = plugins.of("stages", entry.name, table)
+    stage = registry.build("stages", entry.name, options)
+    if not isinstance(stage, Stage):
+        raise AuditError(
+            f"The stage {entry.name} is not a subclass of ncmi_audit.contracts.Stage.", "Mend that plugin."
+        )
+    loss = options.loss if isinstance(options, TrainOptions) else None
+    if loss:
+        registry.load("losses", loss)
+    loss_options = plugins.of("losses", loss, table) if loss else None
+    known = [name for each in (options, loss_options) if each is not None for name in type(each).model_fields]
+    if unknown := table.keys() - known:
+        raise AuditError(
+            f"The stage {entry.name} has no option {listing(sorted(unknown))}.",
+            f"Its options are: {listing(known, 30) or 'none'}.",
+        )
+    return Step(entry.name, stage, loss, loss_options)
+
+
+def build_steps(entries: list[StageEntry], plugins: PluginOptions) -> list[Step]:
+    if not entries:
+        raise AuditError("No stage was given.", f"Choose from: {listing(registry.installed('stages'), 30)}.")
+    steps = [_step(entry, plugins) for entry in entries]
+    for step in steps[:-1]:
+        if step.stage.final:
+            raise AuditError(f"No stage can work on the result of {step.name}.", "Put it last.")
+    for step in steps[1:]:
+        if step.stage.fresh:
+            raise AuditError(f"{step.name} starts from fresh weights.", "Put it first.")
+    return steps

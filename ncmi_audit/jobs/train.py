@@ -1,0 +1,96 @@
+"""One training run within a job: its images, its teacher and its checkpoint."""
+
+import hashlib
+from dataclasses import replace
+
+import torch
+from torch import nn
+
+from ncmi_audit import registry
+from ncmi_audit.contracts import TrainConfig
+from ncmi_audit.data.pixels import Pixels
+from ncmi_audit.errors import AuditError, listing
+from ncmi_audit.jobs.job import Job
+from ncmi_audit.jobs.sign_off import file_record
+from ncmi_audit.jobs.steps import Step
+from ncmi_audit.options import TrainOptions
+from ncmi_audit.record import TrainingRecord
+from ncmi_audit.subject.subject import Subject
+from ncmi_audit.training.checkpoint import Checkpoint
+from ncmi_audit.training.loop import Run
+from ncmi_audit.training.objective import Distillation, Teacher
+from ncmi_audit.training.setup import TrainingTask, autocast_for, overridden, train
+
+_TEMPERATURE = 4.0
+
+
+def _load_teacher(job: Job, student: Subject, pixels: Pixels, options: TrainOptions) -> Teacher:
+    teacher = job.load(job.settings.teacher_entry(options), on=pixels.split)
+    if not teacher.takes_images:
+        raise AuditError(
+            "Saved logits cannot teach: a teacher must see the augmented images.", "Give the model itself."
+        )
+    theirs = teacher.class_map.outputs
+    order = {output: theirs.get(name, -1) for name, output in student.class_map.outputs.items()}
+    if teacher.outputs == student.outputs and all(output == other for output, other in order.items()):
+        return Teacher(teacher)
+    if missing := [student.output_names[output] for output in range(student.outputs) if order.get(output, -1) < 0]:
+        raise AuditError(
+            f"The teacher has no output for {listing(missing)}.", "Give a teacher with the student's classes."
+        )
+    return Teacher(teacher, torch.tensor([order[output] for output in range(student.outputs)]))
+
+
+def _distillation(teacher: Teacher, temperature: float, options: TrainOptions) -> Distillation:
+    weight = 1.0 if options.distil_weight is None else options.distil_weight
+    return Distillation(teacher, options.distil_temperature or temperature, weight, options.distil == "ttm")
+
+
+def _checkpoint(job: Job, module: nn.Module, task: TrainingTask) -> Checkpoint:
+    """Only the same starting weights and settings will find it again."""
+    subjects = [task.student, *([task.distillation.teacher.subject] if task.distillation else [])]
+    parts = (
+        (replace(task.config, transforms=()), task.options, task.loss_options, task.run.seed),
+        [(subject.recipe, [file_record(path).sha256 for path in subject.model.facts.files]) for subject in subjects],
+        (task.run.name, len(job.training), job.ranks.count),
+    )
+    key = hashlib.sha256(repr(parts).encode())
+    for weight in module.parameters():
+        key.update(weight.detach().float().cpu().numpy().tobytes())
+    split = task.pixels.split
+    images = hashlib.sha256(repr((job.spare.training_digest, split.ids, split.labels.tobytes())).encode())
+    job.checkpoints.append(job.workspace.checkpoints / f"{key.hexdigest()[:16]}.pt")
+    return Checkpoint(job.checkpoints[-1], images.hexdigest())
+
+
+def train_module(
+    job: Job,
+    step: Step,
+    student: Subject,
+    original: Subject | None,
+    name: str,
+    module: nn.Module,
+    head: nn.Linear | None,
+    config: TrainConfig,
+    options: TrainOptions,
+) -> TrainingRecord:
+    config = overridden(config, options)
+    # With a budget in steps, a run sees only so many images of a huge set, and no more need be kept.
+    pixels = job.spare.training(student.recipe.geometry, config.steps and config.steps * config.batch_size)
+    spreads = bool(step.loss and getattr(registry.load("losses", step.loss), "spreads_outputs", False))
+    job.may_loosen |= spreads
+    distillation = None
+    if options.distil_weight != 0 and options.teacher:
+        distillation = _distillation(_load_teacher(job, student, pixels, options), _TEMPERATURE, options)
+    elif options.distil_weight != 0 and original and config.teacher_temperature and not spreads:
+        distillation = _distillation(Teacher(original), config.teacher_temperature, options)
+    loss_options = step.loss_options
+    if options.loss != step.loss:  # such as a control's
+        declared = registry.options("losses", options.loss) if options.loss else None
+        loss_options = declared() if declared else None
+    autocast = autocast_for(options.precision, job.device)
+    run = Run(name, job.settings.seed, job.device, autocast, job.ranks, resume=job.settings.resume)
+    task = TrainingTask(student, pixels, config, options, loss_options, distillation, run)
+    run.checkpoint = _checkpoint(job, module, task)
+    job.training.append(train(module, head, task))
+    return job.training[-1]

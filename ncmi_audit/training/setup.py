@@ -1,0 +1,167 @@
+"""From a subject, its training images and a stage's wishes to one call of `fit`, and the record of it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ncmi_audit import registry
+from ncmi_audit.contracts import Batch, LossContext, TrainConfig
+from ncmi_audit.data.pixels import Pixels, batched
+from ncmi_audit.data.sampling import balanced_subset
+from ncmi_audit.errors import AuditError
+from ncmi_audit.options import Options, TrainOptions
+from ncmi_audit.record import Epoch, TrainingRecord
+from ncmi_audit.subject.subject import Subject
+from ncmi_audit.training import augment
+from ncmi_audit.training.loop import Run, diverged, fit
+from ncmi_audit.training.monitor import Monitor
+from ncmi_audit.training.objective import Classifier, Distillation, Objective
+
+
+def overridden(config: TrainConfig, options: TrainOptions) -> TrainConfig:
+    """The user's options win over the stage's."""
+    config = replace(
+        config,
+        lr=options.lr or config.lr,
+        weight_decay=config.weight_decay if options.weight_decay is None else options.weight_decay,
+        batch_size=options.train_batch_size or config.batch_size,
+    )
+    return replace(config, epochs=options.epochs, steps=None) if options.epochs else config
+
+
+def autocast_for(precision: str, device: torch.device) -> torch.dtype | None:
+    if precision == "fp32" or (precision == "auto" and device.type != "cuda"):
+        return None
+    half_only = device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.float16 if half_only else torch.bfloat16
+
+
+@dataclass
+class TrainingTask:
+    """Everything about a training run but the network."""
+
+    student: Subject  # gives the preprocessing and the class map
+    pixels: Pixels
+    config: TrainConfig
+    options: TrainOptions
+    loss_options: Options | None
+    distillation: Distillation | None
+    run: Run
+
+
+class _Session:
+    def __init__(self, network: nn.Module, head: nn.Linear | None, task: TrainingTask) -> None:
+        self.task = task
+        self.labels = task.student.labels(task.pixels.split)
+        batch_size = min(task.config.batch_size, len(self.labels))
+        if batch_size < 2 * task.run.ranks.count:
+            raise AuditError("A batch needs two images for each process.", "Raise --train-batch-size, or add images.")
+        self.steps_per_epoch = len(self.labels) // batch_size
+        self.steps = max(1, round(task.config.epochs * self.steps_per_epoch))
+        self.steps = min(self.steps, task.config.steps or self.steps)
+        self.config = replace(task.config, steps=self.steps, batch_size=batch_size)
+        self.classifier = Classifier(task.student, network, head).to(task.run.device)
+        self.monitor = Monitor(task.pixels, self.labels, self.predict, task.run.seed)
+        self.augmentations = task.run.ranks.decide(self._choose_augmentations)
+        torch.manual_seed(task.run.seed)
+        first_pass = self._first_pass if self.config.pretrained else None
+        context = LossContext(task.options, task.student.outputs, head, first_pass, task.loss_options)
+        self.loss = registry.load("losses", task.options.loss)(context) if task.options.loss else None
+
+    @torch.no_grad()
+    def predict(self, images: Tensor) -> Tensor:
+        self.classifier.eval()
+        parts = images.split(self.config.batch_size)
+        return torch.cat([self.classifier(part.to(self.task.run.device)) for part in parts]).cpu()
+
+    def _choose_augmentations(self) -> list[str]:
+        def accuracy(images: Tensor) -> float:
+            """Of the model that the stage was given, since the network itself may be damaged."""
+            return float((self.task.student(images).argmax(1).cpu() == self.monitor.labels).float().mean())
+
+        classes = self.task.pixels.split.classes
+        judge = accuracy if self.config.pretrained else None
+        return augment.choose(self.task.options.augment, self.monitor.images, classes, judge)
+
+    def augment(self, batch: Batch, _: nn.Module, generator: torch.Generator) -> Batch:
+        images = augment.augment(batch.images, self.augmentations, generator)
+        return Batch(images, batch.labels, images)
+
+    def _first_pass(self) -> Iterator[tuple[Tensor, Tensor]]:
+        device = self.task.run.device
+        size = min(30 * len(np.unique(self.labels)), 10 * self.steps * self.config.batch_size, 10_000)
+        parts = batched(balanced_subset(self.labels, size, self.task.run.seed), 256)
+        for indices, images in zip(parts, self.task.pixels.stream(parts), strict=True):
+            yield self.predict(images).to(device), torch.from_numpy(self.labels[indices]).to(device)
+
+    def _indices(self, first: int) -> Iterator[np.ndarray]:
+        """This rank's share of each remaining step's images."""
+        run = self.task.run
+        size = self.config.batch_size
+        order = np.empty(0, int)
+        for step in range(first, self.steps):
+            epoch, place = divmod(step, self.steps_per_epoch)
+            if place == 0 or step == first:
+                order = np.random.default_rng([run.seed, epoch]).permutation(len(self.labels))
+            yield order[place * size : (place + 1) * size][run.ranks.rank :: run.ranks.count]
+
+    def batches(self, first: int) -> Iterator[Batch]:
+        stream = self.task.pixels.stream(self._indices(first), pinned=self.task.run.device.type == "cuda")
+        for indices, images in zip(self._indices(first), stream, strict=True):
+            yield Batch(images, torch.from_numpy(self.labels[indices]), images)
+
+    def observe(self, step: int, history: list[Epoch]) -> Epoch:
+        if self.loss:
+            self.loss.finish()
+        epoch = self.monitor.observe(step / self.steps_per_epoch)
+        if epoch is None:
+            raise diverged("the model's outputs are no longer finite", step, self.config)
+        chance = 1 - 1 / len(self.monitor.labels.unique())
+        # While batch norm's statistics lag behind the weights, a healthy network can score at chance.
+        if history and not self.config.train_batch_norm and history[0].error < chance / 2 < 0.9 * chance < epoch.error:
+            symptom = f"error on training images rose from {history[0].error:.0%} to {epoch.error:.0%}"
+            raise diverged(symptom, step, self.config)
+        return epoch
+
+    def record(self, history: list[Epoch]) -> TrainingRecord:
+        task = self.task
+        teaching = task.distillation
+        settings = {
+            "optimizer": self.config.optimizer,
+            "lr": self.config.lr,
+            "weight_decay": self.config.weight_decay,
+            "batch_size": self.config.batch_size,
+            "epochs": self.steps / self.steps_per_epoch,
+            "augment": self.augmentations,
+            "precision": str(task.run.autocast or torch.float32).removeprefix("torch."),
+            "teacher": teaching.teacher.subject.name if teaching else None,
+            "distil_temperature": teaching.temperature if teaching else None,
+        }
+        return TrainingRecord(
+            name=task.run.name,
+            loss=task.options.loss or "cross-entropy",
+            settings=settings,
+            samples=len(self.labels),
+            steps=self.steps,
+            monitored=len(self.monitor.labels),
+            history=history,
+            triangle_classes=[task.student.output_names[label] for label in self.monitor.corners],
+            triangle_labels=self.monitor.corner_labels,
+            reached=self.loss.report() if self.loss else {},
+        )
+
+
+def train(network: nn.Module, head: nn.Linear | None, task: TrainingTask) -> TrainingRecord:
+    """Train the network in place, and leave it on the CPU in eval mode."""
+    session = _Session(network, head, task)
+    features = partial(getattr, session.classifier, "features")
+    objective = Objective(session.loss, features, [task.distillation] if task.distillation else [])
+    config = replace(session.config, transforms=[session.augment, *session.config.transforms])
+    long_run = session.steps >= 4 * session.steps_per_epoch
+    every = session.steps_per_epoch if long_run else max(1, session.steps // 6)
+    run = replace(task.run, observe=session.observe, observe_every=every)
+    return session.record(fit(session.classifier, session.batches, objective, config, run))

@@ -1,1 +1,0 @@
-"""Compressor plugins."""

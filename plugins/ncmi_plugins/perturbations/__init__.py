@@ -1,0 +1,1 @@
+"""Attacks and corruptions, for probes and stages alike."""

@@ -1,0 +1,233 @@
+"""8-bit quantisation that protects the fewest layers needed."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import replace
+from functools import cached_property, partial
+
+import numpy as np
+from onnx import ModelProto
+
+from ncmi_audit.contracts import Candidate, Degradation, Diverged, StageContext, Subject, Unsupported
+from ncmi_audit.record import Chart, Exhibits, Finding, Series, Table
+from ncmi_audit.toolkit import track
+from ncmi_plugins.onnx_graph import surgery
+from ncmi_plugins.stages import qdq
+from ncmi_plugins.stages.aware import train_aware
+from ncmi_plugins.stages.calibration import calibrate
+from ncmi_plugins.stages.float_graph import Compressor, FloatGraph
+from ncmi_plugins.stages.learn import GENTLE
+from ncmi_plugins.stages.options import Int8Options
+from ncmi_plugins.stages.qdq import Mode, Plan
+
+_RANKING_MACS, _FEWEST_RANKING_IMAGES = 1e10, 32
+_SPARE = 0.015  # the smallest layers, up to this share of the weights, cost almost nothing to leave in float
+_ADVICE = {
+    "max_drop": "Give more or better calibration images (--train, --calibration-samples), use --method fp16, or allow "
+    "a larger --max-drop.",
+    "max_class_drop": "Give training images of that class with --train, or use --method fp16.",
+    "max_size_mb": "Eight bits save three quarters at most. Prune first: --method prune,int8.",
+    "max_latency_ms": "Try --goal latency, or prune first: --method prune,int8.",
+}
+_MOSTLY = 0.9  # of the MACs
+RANKINGS: dict[str, Callable[[Degradation], float]] = {
+    "kl": lambda degradation: degradation.kl,
+    "ncmi": lambda degradation: degradation.ncmi_shift or 0.0,
+    "top1": lambda degradation: degradation.drop,
+}
+
+
+def _sensitivity_exhibits(layers: dict[str, qdq.Layer], harm: dict[str, Degradation], plan: Plan) -> Exhibits:
+    macs = sum(layer.macs for layer in layers.values())
+    words = {"integer": "integer", "stored": "float, 8-bit weights", "float": "float"}
+    table = Table(
+        title="Layer sensitivities",
+        note="What happens when that layer alone runs in integers, the most harmful first.",
+        columns={
+            "Layer": "text",
+            "Runs in": "text",
+            "Weights": "count",
+            "Of the MACs": "percent",
+            "KL": "number",
+            "Shift in NCMI": "number",
+            "Top-1 lost": "points",
+        },
+        rows=[
+            [
+                name,
+                words[plan[name]],
+                layers[name].weights,
+                layers[name].macs / macs,
+                degradation.kl,
+                degradation.ncmi_shift,
+                degradation.drop,
+            ]
+            for name, degradation in sorted(harm.items(), key=lambda pair: -pair[1].kl)
+        ],
+    )
+    series = Series(
+        x=list(range(1, len(harm) + 1)),
+        y=[max(degradation.kl, 1e-8) for degradation in harm.values()],
+        labels=list(harm),
+        line=False,
+    )
+    chart = Chart(
+        title="Sensitivity by depth",
+        x_label="layer",
+        y_label="KL with that layer in integers",
+        x_format="count",
+        log_y=True,
+        series=[series],
+    )
+    return Exhibits(charts=[chart], tables=[table])
+
+
+class Search:
+    """Its generators yield each new candidate as it is made."""
+
+    def __init__(self, model: Subject, context: StageContext, options: Int8Options) -> None:
+        self.context = context
+        self.options = options
+        self.source = source = FloatGraph(model, context)
+        self.layers = qdq.find_layers(source.runner, source.inputs)
+        if not self.layers:
+            raise Unsupported("it has no convolution or matrix product with float32 weights")
+        self.all_integer: Plan = dict.fromkeys(self.layers, "integer")
+        live = surgery.data_dependent(source.graph.graph)
+        nodes = qdq.integer_nodes(source.graph, self.all_integer)
+        tensors = [name for node in nodes for name in (*node.input, node.output[0]) if name in live]
+        self.statistics = calibrate(source.runner, tensors, source.inputs)
+        self.plans: dict[Candidate, Plan] = {}
+        self.weights = sum(layer.weights for layer in self.layers.values())
+        self.macs = sum(layer.macs for layer in self.layers.values())
+
+    def graph_for(self, plan: Plan) -> ModelProto:
+        return qdq.build(self.source.graph, self.layers, plan, self.statistics)
+
+    def sensitivities(self, mode: Mode) -> dict[str, Degradation]:
+        """What each layer does when it alone is in that mode. A ranking needs fewer images than a verdict."""
+        images = max(_FEWEST_RANKING_IMAGES, int(_RANKING_MACS / self.macs))
+        untouched: Plan = dict.fromkeys(self.layers, "float")
+        return {
+            name: self.context.evaluate(self.graph_for({**untouched, name: mode}), images)
+            for name in track(self.layers, "Measuring each layer's sensitivity")
+        }
+
+    @cached_property
+    def harm(self) -> dict[str, Degradation]:
+        return self.sensitivities("integer")
+
+    def _candidate(self, name: str, plan: Plan, graph: ModelProto, trained: bool = False) -> Candidate:
+        share = qdq.integer_share(self.source.runner_of(graph), self.source.inputs)
+        protected = sum(mode != "integer" for mode in plan.values())
+        candidate = Candidate(
+            name,
+            self.source.finished(graph),
+            summary=f"Integer kernels run {share:.0%} of its MACs; {protected} of {len(plan)} layers compute in float.",
+            scores={"integer_mac_share": share, "protected_layers": protected},
+            exhibits=_sensitivity_exhibits(self.layers, self.harm, plan),
+            shares={"Integer MACs": share},
+            trained=trained,
+            favoured=share >= _MOSTLY,  # integer arithmetic may pay on other hardware
+        )
+        candidate.scores["kl"] = self.context.evaluate(candidate).kl
+        self.plans[candidate] = plan
+        return candidate
+
+    def offer(self, name: str, plan: Plan) -> Generator[Candidate, None, bool]:
+        """Returns whether the plan passes."""
+        candidate = next((known for known, its_plan in self.plans.items() if its_plan == plan), None)
+        if candidate is None:
+            yield (candidate := self._candidate(name, plan, self.graph_for(plan)))
+        return self.context.evaluate(candidate).passes
+
+    def _leading(self, order: list[str], share: float) -> list[str]:
+        """The first layers that together hold at most this share of the weights."""
+        return order[: int((np.cumsum([self.layers[name].weights for name in order]) <= share * self.weights).sum())]
+
+    def weights_only(self) -> Generator[Candidate, None, Plan]:
+        """Float arithmetic throughout, with as many weights in 8 bits as the limit allows. Returns that plan."""
+        spared = self._leading(sorted(self.layers, key=lambda name: self.layers[name].weights), _SPARE)
+        plan: Plan = {name: "float" if name in spared else "stored" for name in self.layers}
+        if (yield from self.offer("8-bit weights only", plan)):
+            return plan
+        harm = self.sensitivities("stored")
+        order = sorted(self.layers.keys() - spared, key=lambda name: (-harm[name].kl / self.layers[name].weights, name))
+        most = len(self._leading(order, 0.5))
+        plans: list[Plan] = [{**plan, **dict.fromkeys(order[:count], "float")} for count in range(most + 1)]
+        count = bisect_left(range(most), True, key=lambda n: self.context.evaluate(self.graph_for(plans[n])).passes)
+        yield from self.offer(f"8-bit weights but for {count + len(spared)} layers", plans[count])
+        return plans[count]
+
+    def protect(self, fallback: Plan) -> Iterator[Candidate]:
+        """Bisect on how many of the most sensitive layers leave integer arithmetic."""
+        rank = RANKINGS[self.options.rank_by]
+        order = sorted(self.layers, key=lambda name: (-rank(self.harm[name]), -self.harm[name].kl))
+        low, high = 1, len(order)
+        while low < high:
+            count = (low + high) // 2
+            plan = self.all_integer | {name: fallback[name] for name in order[:count]}
+            if (yield from self.offer(f"{count} of {len(order)} protected", plan)):
+                high = count
+            else:
+                low = count + 1
+
+    def half_integer(self, fallback: Plan) -> Iterator[Candidate]:
+        """For hardware that pays only for integer work: half of the MACs, where they do the least harm."""
+        order = sorted(self.layers, key=lambda name: self.harm[name].kl / self.layers[name].macs)
+        count = int(np.searchsorted(np.cumsum([self.layers[name].macs for name in order]), self.macs / 2)) + 1
+        yield from self.offer("half the MACs in integers", fallback | dict.fromkeys(order[:count], "integer"))
+
+    def candidates(self) -> Iterator[Candidate]:
+        """All that need no training."""
+        all_integer_passes = yield from self.offer("all integer", self.all_integer)
+        fallback = yield from self.weights_only()
+        if not all_integer_passes:
+            yield from self.protect(fallback)
+            yield from self.half_integer(fallback)
+        elif len(self.layers) > 1:
+            # With only three channels to work on, the first layer is often both quicker and truer in float.
+            first = next(iter(self.layers))
+            yield from self.offer("first layer protected", {**self.all_integer, first: fallback[first]})
+
+    def _planned_share(self, candidate: Candidate) -> float:
+        integer = [name for name, mode in self.plans[candidate].items() if mode == "integer"]
+        return sum(self.layers[name].macs for name in integer) / self.macs
+
+    def retrain(self) -> Iterator[Candidate]:
+        """If most arithmetic is still in float, retrain the failing candidate with the most integer layers."""
+        context = self.context
+        results = {candidate: context.evaluate(candidate) for candidate in self.plans}
+        if any(result.passes and self._planned_share(each) >= _MOSTLY for each, result in results.items()):
+            return
+        reach = max(0.2, 10 * context.limit)
+        near = [each for each, result in results.items() if not result.passes and result.kl <= reach]
+        if not near:
+            return
+        start = max(near, key=self._planned_share)
+        plan = self.plans[start]
+        config = replace(GENTLE, teacher_temperature=4)
+        fit = partial(context.fit, "quantisation-aware training", config=config, options=self.options)
+        try:
+            trained = train_aware(self.source, self.layers, plan, self.statistics.ranges, fit)
+        except (Unsupported, Diverged) as reason:
+            detail = reason.cause.rstrip(".") + "."
+            context.report(Finding(level="note", title="The model could not be retrained", detail=detail))
+            return
+        # Training has seen the rounded weights, so the biases need no correction.
+        graph = qdq.build(trained, self.layers, plan, replace(self.statistics, means={}))
+        yield self._candidate(f"{start.name}, retrained", plan, graph, trained=True)
+
+
+class Int8(Compressor):
+    """Standard QDQ ONNX, with sensitive layers protected."""
+
+    options: Int8Options
+    final = True
+    advice = _ADVICE
+
+    def apply(self, model: Subject, context: StageContext) -> Iterator[Candidate]:
+        search = Search(model, context, self.options)
+        yield from search.candidates()
+        if context.can_train and self.options.recover == "auto":
+            yield from search.retrain()
