@@ -13,13 +13,22 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from common import CIFAR100, WORK, audit, cifar100_part, exported, int8_search, opened, photo_ninths, shared, speedups, table
+from common import (
+    CIFAR100,
+    WORK,
+    audit,
+    cifar100_part,
+    exported,
+    int8_search,
+    opened,
+    photo_ninths,
+    shared,
+    speedups,
+    table,
+)
 from onnxruntime import InferenceSession, quantization
 
 from ncmi_audit.data.pixels import Pixels
-from ncmi_audit.jobs.job import start
-from ncmi_audit.jobs.workspace import RECORD
-from ncmi_audit.settings import combine
 
 # The limit in points, and whether NNCF's accuracy-aware mode is run as a peer.
 MODELS = {
@@ -89,7 +98,9 @@ def one_round(name, ninth):
     if not flags:  # the peers' files say nothing of preprocessing
         shutil.copy(model.parent / "config.json", folder)
     options = {"train": train, "data": data, "limit": 20, "probes": "none", **flags}
-    files = {"int8": Path(audit(f"{folder}/int8", "compress", model, max_drop=limit, recover="never", **options)["output"])}
+    files = {
+        "int8": Path(audit(f"{folder}/int8", "compress", model, max_drop=limit, recover="never", **options)["output"])
+    }
     if hard and not (folder / "half.onnx").exists():
         half_integer(model, folder / "half.onnx", train, data, flags, limit)
     files |= {"int8, best with half the MACs in integers": folder / "half.onnx"} if hard else {}
@@ -101,7 +112,9 @@ def one_round(name, ninth):
             peer(model, target, *calibration_inputs(model, train, flags), limit)
         files[label] = target
     if ninth == 0:  # it needs no calibration
-        files["fp16"] = Path(audit(f"{folder}/fp16", "compress", model, method="fp16", max_drop=100, **options)["output"])
+        files["fp16"] = Path(
+            audit(f"{folder}/fp16", "compress", model, method="fp16", max_drop=100, **options)["output"]
+        )
     record = audit(f"{folder}/scored", "run", model, *files.values(), data=data, probes="none", **flags)
     sizes = [record["models"][0]["size_bytes"] / each["size_bytes"] for each in record["models"][1:]]
     paired = [(each["comparison"]["change"], *each["comparison"]["change_interval"]) for each in record["models"][1:]]

@@ -13,15 +13,13 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 import torch
-from common import WORK, seconds, table, write_folder
+from common import WORK, opened, seconds, table, write_folder
 from PIL import Image
 from torch.utils.data import DataLoader
 from torchvision import datasets, models, transforms
 
 from ncmi_audit.devices import exact_arithmetic
-from ncmi_audit.jobs.job import start
 from ncmi_audit.scoring.scorer import score
-from ncmi_audit.settings import combine
 
 MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 
@@ -55,11 +53,7 @@ def validation_loop(run, folder, device, batch, workers):
 @torch.no_grad()
 def compare(source, run, folder, count, device):
     flags = {"data": folder, "arch": "resnet50", "mean": MEAN, "std": STD, "crop": 0.875, "size": 224, "probes": "none"}
-    settings = combine(
-        {}, flags | {"device": "auto" if device == "cuda" else "cpu", "out": WORK / "unused"}, [str(source)]
-    )
-    with start("run", "", settings, "", 1) as job:
-        subject = job.load(settings.entries()[0])
+    with opened(source, device="auto" if device == "cuda" else "cpu", **flags) as (job, subject):
         pixels, batch = job.images.pixels(job.images.sign_off, subject.recipe.geometry), subject.batch_size
         ready, cores = torch.randn(batch, 3, 224, 224, device=device), os.cpu_count()
         tunings = [

@@ -26,7 +26,8 @@ Data: TypeAlias = Sequence[Any] | torch.utils.data.Dataset | Location
 @contextmanager
 def _borrowed(module: nn.Module) -> Iterator[None]:
     """The module goes back in the mode and on the device in which it came."""
-    modes, home = {layer: layer.training for layer in module.modules()}, next(module.parameters(), None)
+    modes = {layer: layer.training for layer in module.modules()}
+    home = next(module.parameters(), None)
     device = None if home is None else home.device
     try:
         yield

@@ -40,7 +40,8 @@ class Ranks:
     """This process's place among those that share a job."""
 
     def __init__(self, rank: int = 0, count: int = 1) -> None:
-        self.rank, self.count = rank, count
+        self.rank = rank
+        self.count = count
         self.leads = rank == 0
 
     def shard(self, samples: int, rank: int | None = None) -> range:

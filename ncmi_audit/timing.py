@@ -14,6 +14,7 @@ def latencies(calls: Sequence[Callable[[], object]], rounds: int = 7, seconds: f
             now = first = time.perf_counter()
             while now - first < seconds:
                 call()
-                before, now = now, time.perf_counter()
+                before = now
+                now = time.perf_counter()
                 own.append(now - before)
     return [1000 * statistics.median(own) for own in times]

@@ -14,7 +14,8 @@ _CLASSES, _FLIPS = 10, 16
 
 def _predicted_classes(scored: Scored) -> np.ndarray:
     """Predictions as the data's classes, since two models may order their outputs differently."""
-    classes, outputs = scored.pixels.split.classes, scored.subject.class_map.outputs
+    classes = scored.pixels.split.classes
+    outputs = scored.subject.class_map.outputs
     class_of = len(classes) + np.arange(scored.subject.outputs)
     for place, name in enumerate(classes):
         if name in outputs:
@@ -27,7 +28,8 @@ def drops_by_class(first: Scored, other: Scored) -> ClassDrops:
 
 
 def _hit_hardest(first: Scored, other: Scored) -> Table | None:
-    drops, names = drops_by_class(first, other), other.subject.output_names
+    drops = drops_by_class(first, other)
+    names = other.subject.output_names
     rows = [
         [names[drops.labels[i]], drops.samples[i], drops.before[i], drops.after[i], -drops.drops[i]]
         for i in np.flatnonzero(drops.past(0))[:_CLASSES]
@@ -49,7 +51,8 @@ def _hit_hardest(first: Scored, other: Scored) -> Table | None:
 
 
 def _flips(first: Scored, other: Scored, broken: np.ndarray) -> Gallery | None:
-    samples, names = other.samples, other.subject.output_names
+    samples = other.samples
+    names = other.subject.output_names
     harm = (samples.cross_entropy.clip(max=1e9) - first.samples.cross_entropy)[broken]
     pictures = [
         picture_of(
@@ -72,8 +75,10 @@ def tightness(before: SplitScores, after: SplitScores, first: Scored, last: Scor
 
 
 def compare(first: Scored, other: Scored) -> Comparison:
-    before, after = first.samples.correct, other.samples.correct
-    broken, fixed = np.flatnonzero(before & ~after), int((after & ~before).sum())
+    before = first.samples.correct
+    after = other.samples.correct
+    broken = np.flatnonzero(before & ~after)
+    fixed = int((after & ~before).sum())
     return Comparison(
         change=(fixed - len(broken)) / len(before),
         change_interval=paired_interval(fixed, len(broken), len(before)),

@@ -70,9 +70,11 @@ def within_model(scores: SplitScores, scored: Scored, probed: Probed) -> list[Co
         return relate("classes", outcome, y, ncmi, loss, names)
 
     found = [by_class("error", [c.error for c in scores.classes])]
-    samples, indices = scored.samples, probed.indices
+    samples = scored.samples
+    indices = probed.indices
     for result in probed.results.values():
-        members, right = members_by_value(scored.labels[indices]), samples.correct[indices]
+        members = members_by_value(scored.labels[indices])
+        right = samples.correct[indices]
         for outcome, failed in result.failures.items():
             found.append(by_class(outcome, [_mean(failed[members.get(c.output, [])]) for c in scores.classes]))
             # Only an image that starts out right can flip.

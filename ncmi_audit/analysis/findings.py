@@ -58,7 +58,8 @@ def _weak_slices(scores: SplitScores) -> Iterator[Finding]:
 
 
 def _calibration(scores: SplitScores) -> Iterator[Finding]:
-    error, fitted = scores.calibration_error or 0, scores.calibration_error_fitted
+    error = scores.calibration_error or 0
+    fitted = scores.calibration_error_fitted
     # A calibrated model still shows about this much on a finite sample.
     if error > 0.05 and error > 1.5 / scores.samples**0.5:
         mends = scores.temperature and fitted is not None and fitted < 0.7 * error

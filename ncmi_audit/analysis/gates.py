@@ -87,7 +87,8 @@ def _class_drop(drops: ClassDrops, names: list[str], limit: float) -> Reading:
         )
         return listing(classes, 3)
 
-    lost, doubtful = drops.lost(limit / 100), drops.doubtful(limit / 100)
+    lost = drops.lost(limit / 100)
+    doubtful = drops.doubtful(limit / 100)
     if lost.any():
         text = f"Recall falls by more than {limit:g} points, beyond chance, for {named(lost)}."
         return Reading(100 * drops.drops[lost][0], False, True, text)
@@ -99,7 +100,8 @@ def _class_drop(drops: ClassDrops, names: list[str], limit: float) -> Reading:
 
 def _read(name: str, limit: float, evidence: Evidence) -> Reading | None:
     """None for a gate that needs a baseline, where there is none."""
-    model, scores = evidence.model, evidence.scores
+    model = evidence.model
+    scores = evidence.scores
     match name:
         case "max_drop" if model.comparison:
             low, high = model.comparison.change_interval
@@ -160,7 +162,8 @@ def _classes_without_images(evidence: Evidence) -> list[str]:
 
 def _shortfall(name: str, limit: float, sure: bool, evidence: Evidence) -> tuple[str, str] | None:
     """Why the images that were scored cannot pass this gate, and what to do."""
-    data, waived = evidence.data, name == "max_class_drop" and limit == 100
+    data = evidence.data
+    waived = name == "max_class_drop" and limit == 100
     if name in _NOT_FROM_IMAGES or waived:
         return None
     if data.classes_left_out:
@@ -177,13 +180,16 @@ def _shortfall(name: str, limit: float, sure: bool, evidence: Evidence) -> tuple
 def _limit_gate(name: str, limit: float, reading: Reading, advice: str, evidence: Evidence) -> Gate:
     gate = Gate(model=evidence.model.name, name=name, limit=limit, **vars(reading))
     if evidence.scores.collapsed:
-        gate.passed, gate.advice = False, _COLLAPSE_ADVICE
+        gate.passed = False
+        gate.advice = _COLLAPSE_ADVICE
         gate.text += " But it has collapsed, and so fails every gate."
     elif not gate.passed:
         by_luck = evidence.data.left_out and not gate.sure
         gate.advice = _SCORE_ALL if by_luck else evidence.advice.get(name, advice)
     elif shortfall := _shortfall(name, limit, gate.sure, evidence):
-        gate.passed, gate.sure, gate.advice = False, False, shortfall[1]
+        gate.passed = False
+        gate.sure = False
+        gate.advice = shortfall[1]
         gate.text += f" It cannot pass, because {shortfall[0]}."
     return gate
 
@@ -208,7 +214,8 @@ def judge(evidence: Evidence, gates: Gates, score_gates: list[tuple[str, ScoreGa
     for probe, gate in score_gates:
         reading = _read_score(gate, evidence.model.probes.get(probe))
         found.append(_limit_gate(gate.name, gate.limit, reading, gate.advice, evidence))
-    model, scores = evidence.model, evidence.scores
+    model = evidence.model
+    scores = evidence.scores
     if evidence.made and scores.collapsed:
         text = f"It has collapsed: balanced accuracy is {scores.balanced_accuracy:.1%}, near chance."
         found.append(Gate(model=model.name, name="not_collapsed", passed=False, text=text, advice=_COLLAPSE_ADVICE))

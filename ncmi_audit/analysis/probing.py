@@ -23,7 +23,8 @@ _PIXEL_BUDGET = 2**26  # the subset is held in memory, as floats and more than o
 
 def chosen_probes(settings: Settings, plugins: PluginOptions) -> tuple[dict[str, Probe], list[Finding]]:
     """Those named, else all that are installed. A broken plugin stops the job only if it was named."""
-    probes, findings = dict[str, Probe](), []
+    probes = dict[str, Probe]()
+    findings = []
     for name in registry.installed("probes") if settings.probes is None else settings.probes:
         try:
             if name != "none":

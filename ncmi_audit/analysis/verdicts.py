@@ -40,7 +40,8 @@ def _field(audit: Audit) -> Verdict:
             headline=f"{model.name} is {how} {first.name}.",
             detail=[_top1(first, model, audit.sign_off), *_cost(first, model)],
         )
-    best, detail = max(accuracy, key=accuracy.__getitem__), []
+    best = max(accuracy, key=accuracy.__getitem__)
+    detail = []
     for direction, words in (
         (1, "More accurate than"),
         (0, "Not measurably different from"),
@@ -126,14 +127,18 @@ def _against_control(audit: Audit, scored: list[Scored]) -> list[str]:
 def _improved(audit: Audit, scored: list[Scored]) -> Verdict:
     (first,) = audit.with_role("original")
     (model,) = audit.with_role("result")
-    before, after, paired = first.splits[audit.sign_off], model.splits[audit.sign_off], model.comparison
+    before = first.splits[audit.sign_off]
+    after = model.splits[audit.sign_off]
+    paired = model.comparison
     assert paired
     tone: Tone = "neutral"
     new = "The fine-tuned model" if audit.training else "The new model"
     if paired.direction > 0:
-        tone, headline = "good", f"{new} is better: it is more accurate."
+        tone = "good"
+        headline = f"{new} is better: it is more accurate."
     elif paired.tighter > 0 and paired.change >= 0:
-        tone, headline = "good", f"{new} is as accurate, and its classes are tighter."
+        tone = "good"
+        headline = f"{new} is as accurate, and its classes are tighter."
     elif paired.direction < 0:
         headline = f"{new} is {-100 * paired.change:.1f} points less accurate, which is within the limit."
     else:
@@ -145,7 +150,8 @@ def _improved(audit: Audit, scored: list[Scored]) -> Verdict:
 
 def _refusal(audit: Audit) -> str:
     failed = [gate for gate in audit.gates if not gate.passed]
-    models, names = list(dict.fromkeys(gate.model for gate in failed)), {gate.name for gate in failed}
+    models = list(dict.fromkeys(gate.model for gate in failed))
+    names = {gate.name for gate in failed}
     if len(models) > 1:
         return f"Do not ship {listing(models, 4)}: each fails a gate."
     (model,) = (model for model in audit.models if model.name == models[0])

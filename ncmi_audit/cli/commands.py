@@ -108,10 +108,12 @@ def _settings(name: str, recall: bool, sources: Sequence[str], values: dict[str,
     path = Path(asked or CONFIG_NAME)
     config = read_config(path) if asked or path.exists() else {}
     if recall:
-        no_model, no_data = not sources, "data" not in flags
+        no_model = not sources
+        no_data = "data" not in flags
         if taken := ["model"] * (no_model and bool(config.get("models"))) + ["data"] * (no_data and "data" in config):
             say(f"Using the {' and the '.join(taken)} from {path}.")
-        no_model, no_data = no_model and "model" not in taken, no_data and "data" not in taken
+        no_model = no_model and "model" not in taken
+        no_data = no_data and "data" not in taken
         if no_model or no_data:
             from ncmi_audit.jobs.latest import from_latest_run
 

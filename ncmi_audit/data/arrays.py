@@ -57,7 +57,9 @@ def array_reader(
         raise AuditError("The images hold NaN or infinite values.", "Check how they were saved.")
     if sample[0].dtype == np.uint8 or (sample[0].dtype == np.uint16 and len(low) == 1):
         return lambda i: _channels_last(get(i)), None
-    undone, mean, std = None, np.zeros(1), np.ones(1)
+    undone = None
+    mean = np.zeros(1)
+    std = np.ones(1)
     if low.min() < 0:
         if stated.mean and stated.std:
             mean, std = map(np.array, unit_scale(stated.mean, stated.std))

@@ -47,7 +47,8 @@ def _likely_pairs(audited: Fingerprints, training: Fingerprints) -> list[tuple[i
     from scipy.spatial import KDTree
 
     thumbnails, owners = np.unique(np.nan_to_num(audited.thumbnails), axis=0, return_index=True)
-    tree, queries = KDTree(thumbnails), np.nan_to_num(training.thumbnails)
+    tree = KDTree(thumbnails)
+    queries = np.nan_to_num(training.thumbnails)
     # An approximate search stays quick among look-alikes, and still finds a neighbour that stands out from them.
     distances, neighbours = tree.query(queries, _CROWD, eps=2)
     isolation = distances[:, :-1] / distances[:, -1:]

@@ -70,6 +70,7 @@ def thumbnail(pixels: np.ndarray, side: int = 112) -> str:
         pixels = (pixels.clip(0, 1) * 255).round().astype(np.uint8)
     image = Image.fromarray(pixels[0] if len(pixels) == 1 else pixels.transpose(1, 2, 0))
     image.thumbnail((side, side))
-    kind, buffer = "png" if max(image.size) <= 48 else "jpeg", io.BytesIO()
+    kind = "png" if max(image.size) <= 48 else "jpeg"
+    buffer = io.BytesIO()
     image.save(buffer, kind, quality=85)
     return f"data:image/{kind};base64,{base64.b64encode(buffer.getvalue()).decode()}"

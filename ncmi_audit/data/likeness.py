@@ -19,7 +19,8 @@ def _is_jpeg_of(source: Image.Image, saved: Image.Image) -> bool:
     """Compressing `source` with the tables in `saved` gives `saved` again, sensor noise and all."""
     if not isinstance(saved, JpegImagePlugin.JpegImageFile):
         return False
-    source, file = source.convert(saved.mode), io.BytesIO()
+    source = source.convert(saved.mode)
+    file = io.BytesIO()
     source.save(file, "JPEG", qtables=saved.quantization, subsampling=JpegImagePlugin.get_sampling(saved))
     return _mean_gap(Image.open(file), saved) <= 0.25 * _mean_gap(source, saved)
 
@@ -39,7 +40,9 @@ def _same_detail(first: Image.Image, second: Image.Image) -> bool:
     step = max(np.clip(side / 8, 1, 4), side / 32 if resized else 1)
     size = round(width / step), round(height / step)
     one, other = (np.asarray(image.convert("F").resize(size, Image.Resampling.BILINEAR)) for image in (first, second))
-    gap, slopes, other_slopes = one - other, _slopes(one), _slopes(other)
+    gap = one - other
+    slopes = _slopes(one)
+    other_slopes = _slopes(other)
     contrast = np.sqrt(np.mean(slopes**2))
     # A defect is a large gap in one place.
     if np.abs(gap).max() > (4 + contrast if resized else 8):

@@ -30,7 +30,8 @@ def with_tidy_columns(split: Split) -> Split:
 
 def spelled_like(names: Iterable[str], known: Iterable[str]) -> list[str]:
     """`names` as `known` spells them. Where either holds two names that differ only so, as `a` and `A`, both stay."""
-    names, spellings = list(names), defaultdict(list)
+    names = list(names)
+    spellings = defaultdict(list)
     for name in known:
         spellings[class_key(name)].append(name)
     own = Counter(map(class_key, names))

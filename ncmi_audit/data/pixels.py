@@ -61,7 +61,8 @@ class Pixels:
     """A split at one geometry. With `keep`, each image is decoded once if they all fit in `CACHE_BYTES`."""
 
     def __init__(self, split: Split, geometry: Geometry, keep: bool = False) -> None:
-        self.split, self.geometry = split, geometry
+        self.split = split
+        self.geometry = geometry
         self._keep = keep and len(split) * 3 * geometry.size[0] * geometry.size[1] <= CACHE_BYTES
         self._kept: dict[int, np.ndarray] = {}
 
@@ -93,7 +94,8 @@ class Pixels:
     def _ahead(self, batches: Iterable[Indices], pinned: bool) -> Iterator[Tensor]:
         """A bounded number are decoded while the model is busy."""
         workers = min(cores(), 32) if pinned else 1
-        pool, ahead = ThreadPoolExecutor(workers), deque[Future[Tensor]]()
+        pool = ThreadPoolExecutor(workers)
+        ahead = deque[Future[Tensor]]()
         try:
             for indices in batches:
                 ahead.append(pool.submit(self.batch, indices, pinned))

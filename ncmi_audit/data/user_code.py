@@ -41,17 +41,22 @@ class UserPreprocessing:
     """
 
     def __init__(self, reference: str) -> None:
-        self._reference, self._function = reference, import_function(reference)
+        self._reference = reference
+        self._function = import_function(reference)
         with np.errstate(all="ignore"):
             black, white, red = (self._call(Image.new("RGB", _TRIAL_SIZE, c)) for c in ("black", "white", "red"))
-        self.size, self.channels = (black.shape[0], black.shape[1]), black.shape[2]
+        self.size = (black.shape[0], black.shape[1])
+        self.channels = black.shape[2]
         self.resizes = self.size != _TRIAL_SIZE
         self.finished = black.dtype != np.uint8
         centre = (self.size[0] // 2, self.size[1] // 2)
-        low, span = black[centre].astype(float), white[centre].astype(float) - black[centre]
+        low = black[centre].astype(float)
+        span = white[centre].astype(float) - black[centre]
         if not (np.abs(span) > 1e-6).all():  # each image is normalised by its own statistics
-            low, span = np.zeros(self.channels), np.ones(self.channels)
-        self.mean, self.std = (-low / np.abs(span)).tolist(), (1 / np.abs(span)).tolist()
+            low = np.zeros(self.channels)
+            span = np.ones(self.channels)
+        self.mean = (-low / np.abs(span)).tolist()
+        self.std = (1 / np.abs(span)).tolist()
         redness = (red[centre] - low) / span
         self.bgr = bool(redness[-1] > redness[0] + 0.5)
 

@@ -23,7 +23,8 @@ def _present(split: Split) -> list[str]:
 
 class Images:
     def __init__(self, splits: dict[str, Split], settings: Settings, build: finder.Build) -> None:
-        self.settings, self.sign_off = settings, finder.choose_sign_off(splits, settings.split)
+        self.settings = settings
+        self.sign_off = finder.choose_sign_off(splits, settings.split)
         audited = splits[self.sign_off]
         self.splits = {self.sign_off: audited} | {name: finder.in_step_with(audited, s) for name, s in splits.items()}
         self.train: Split | None = None

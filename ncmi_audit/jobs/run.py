@@ -22,7 +22,8 @@ def _check_saved_outputs(job: Job, subjects: list[Subject]) -> None:
 
 def _check_fed_alike(job: Job, subjects: list[Subject]) -> list[Finding]:
     """A candidate that needs other inputs than the baseline would score well here, and fail in its place."""
-    first, findings = subjects[0], []
+    first = subjects[0]
+    findings = []
     for other in subjects[1:]:
         pairs = ((other, first), (first, other))
         if not any(needs_other_inputs(*pair, job.images.audited, job.settings.seed) for pair in pairs):

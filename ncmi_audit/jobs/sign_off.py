@@ -82,7 +82,8 @@ def _model_record(job: Job, by_split: dict[str, Scored], probed: Probed, lineup:
     scored = by_split[job.images.sign_off]
     subject, facts = scored.subject, scored.subject.model.facts
     splits = {name: describe(each, job.settings.slice_by, each is scored) for name, each in by_split.items()}
-    scores, files = splits[job.images.sign_off], list(map(file_record, facts.files))
+    scores = splits[job.images.sign_off]
+    files = list(map(file_record, facts.files))
     assert subject.preprocessing
     # Where a job makes a model, the weaknesses that need attention are that model's.
     weaknesses = findings.for_sign_off(scores, subject.outputs) + probed.findings
@@ -125,7 +126,8 @@ def _hold_against_first(models: list[ModelRecord], scored: list[Scored], split: 
 def _measure_costs(job: Job, lineup: Lineup, models: list[ModelRecord]) -> None:
     """A compressed model is held against the float graph in its own runtime and on its own device."""
     subjects = list(lineup.roles())
-    first, last = subjects[0].model.facts, subjects[-1].model.facts
+    first = subjects[0].model.facts
+    last = subjects[-1].model.facts
     if lineup.float_graph and lineup.original and (first.runtime, first.device) != (last.runtime, last.device):
         subjects[0] = job.as_onnx(lineup.float_graph, last.device)
         models[0].size_bytes = subjects[0].size_bytes
@@ -161,19 +163,23 @@ def _judge(job: Job, lineup: Lineup, models: list[ModelRecord], scored: list[Sco
 
 def _deliver(job: Job, audit: Audit) -> Path | None:
     """Name written models by where they will be. Returns the staged file that is to go to --output, if any."""
-    workspace, leaving = job.workspace, None
+    workspace = job.workspace
+    leaving = None
     for model in audit.models:
         if (staged := Path(model.source)).parent == workspace.staging:
             home = workspace.folder / staged.name
             if model.role == "result" and job.settings.output and audit.passed:
-                home, leaving = job.settings.output, staged
+                home = job.settings.output
+                leaving = staged
             model.source = model.files[0].path = audit.output = str(home)
     return leaving
 
 
 def sign_off(job: Job, lineup: Lineup) -> Outcome | None:
     """None on every rank but the leader."""
-    images, workspace, settings = job.images, job.workspace, job.settings
+    images = job.images
+    workspace = job.workspace
+    settings = job.settings
     subjects = list(lineup.roles())
     outputs = [
         {

@@ -28,7 +28,8 @@ def default_folder(name: str) -> Path:
 
 def claim(folder: Path) -> Path:
     """Make a folder of about this name that no other job has, even one that began in the same second."""
-    candidate, count = folder, 1
+    candidate = folder
+    count = 1
     while True:
         with suppress(FileExistsError):
             candidate.mkdir(parents=True)
@@ -86,15 +87,19 @@ class Workspace:
     """Use `open_workspace`. Files in `staging` are published; `scratch` is for those that are not."""
 
     def __init__(self, folder: Path, named_by_user: bool, temporary: Path) -> None:
-        self.folder, self.named_by_user, self.claimed = folder, named_by_user, False
+        self.folder = folder
+        self.named_by_user = named_by_user
+        self.claimed = False
         self.targets = [folder / name for name in _SIGNATURES]
         self.checkpoints = (folder if named_by_user and folder.exists() else folder.parent) / _CHECKPOINTS
-        self.scratch, self.staging = temporary, temporary / "staging"
+        self.scratch = temporary
+        self.staging = temporary / "staging"
         self.staging.mkdir()
 
     def claim_name(self) -> None:
         if not self.named_by_user:
-            self.folder, self.claimed = claim(self.folder), True
+            self.folder = claim(self.folder)
+            self.claimed = True
 
     def publish(self) -> None:
         self.folder.parent.mkdir(parents=True, exist_ok=True)

@@ -82,9 +82,11 @@ class NCMIAccumulator:
             self._add(logits[start : start + step], labels[start : start + step])
 
     def _add(self, logits: Tensor, labels: Tensor) -> None:
-        rows, labels = self.rows(labels), labels.clamp(0, logits.shape[1] - 1)[:, None]
+        rows = self.rows(labels)
+        labels = labels.clamp(0, logits.shape[1] - 1)[:, None]
         log_p = logits.double().log_softmax(1)
-        p, true_log_p = log_p.exp(), log_p.gather(1, labels)[:, 0]
+        p = log_p.exp()
+        true_log_p = log_p.gather(1, labels)[:, 0]
         wrong = logits.argmax(1) != labels[:, 0]
         outside_top5 = wrong & (logits.topk(min(5, logits.shape[1]), sorted=False).indices != labels).all(1)
         self.sums["p"].index_add_(0, rows, p)
@@ -135,7 +137,8 @@ class NCMIAccumulator:
             raise AuditError("No samples were added.", "Call update(logits, labels) first.")
         if self.sums["scalars"][-1, 0]:
             raise AuditError("Some labels are not among the classes.", "Labels are output indices, from 0 to C − 1.")
-        scalars, p = self.sums["scalars"][:-1], self.sums["p"][:-1]
+        scalars = self.sums["scalars"][:-1]
+        p = self.sums["p"][:-1]
         if scalars.isnan().any():
             raise AuditError("Some logits are NaN or +inf.", "Check the model and its inputs.")
         divergence = scalars[:, 5] - torch.xlogy(p, p).sum(1) + torch.xlogy(self.counts, self.counts)

@@ -29,12 +29,14 @@ def fit_temperature(chunks: Callable[[], Iterable[tuple[Tensor, Tensor]]]) -> fl
 
     Cross-entropy is convex in s = 1/T, with slope E[z] − z_y and curvature Var[z]: Newton's method inside a bracket.
     """
-    (low, high), scale = _RANGE, 1.0
+    low, high = _RANGE
+    scale = 1.0
     for _ in range(40):
         slope = curvature = 0.0
         for logits, labels in chunks():
             z = (logits - logits.amax(1, keepdim=True)).clamp_(min=-1e9)
-            p, true = (z * scale).softmax(1), z.gather(1, labels[:, None])[:, 0]
+            p = (z * scale).softmax(1)
+            true = z.gather(1, labels[:, None])[:, 0]
             mean = p.mul_(z).sum(1)
             counted = true > -1e9  # no temperature helps a true class with probability zero
             slope += float((mean - true)[counted].double().sum())

@@ -51,7 +51,8 @@ def class_drops(labels: np.ndarray, right_before: np.ndarray, right_after: np.nd
         np.bincount(rows[outcome], minlength=len(present))
         for outcome in (right_before & right_after, right_before & ~right_after, ~right_before & right_after)
     )
-    before, after = (kept + broken) / samples, (kept + fixed) / samples
+    before = (kept + broken) / samples
+    after = (kept + fixed) / samples
     p_values = bdtr(fixed, broken + fixed, 0.5)
     order = np.argsort(after - before, kind="stable")
     return ClassDrops(

@@ -35,12 +35,17 @@ class PerSample:
 def examine(chunks: Iterable[tuple[Tensor, Tensor]], accumulator: NCMIAccumulator, samples: int) -> PerSample:
     """Go over the logits that `accumulator` has summed."""
     sums, floored, counts = accumulator.sums["p"], accumulator.sums["floored"], accumulator.counts
-    all_sums, all_floored = sums.sum(0), floored.sum(0)
+    all_sums = sums.sum(0)
+    all_floored = floored.sum(0)
     spread = torch.xlogy(counts, counts) - torch.xlogy(sums[:-1], sums[:-1]).sum(1)  # n_c·H(Q_c)
-    values, start = np.empty((10, samples)), 0
+    values = np.empty((10, samples))
+    start = 0
     for logits, labels in chunks:
-        rows, log_p = accumulator.rows(labels), logits.double().log_softmax(1)
-        p, own, n = log_p.exp(), sums[rows], counts[rows]
+        rows = accumulator.rows(labels)
+        log_p = logits.double().log_softmax(1)
+        p = log_p.exp()
+        own = sums[rows]
+        n = counts[rows]
         negentropy = torch.linalg.vecdot(p, log_p.clamp(min=-1e4))
         rest = (own - p).clamp_(min=1e-300)
         spread_without = torch.xlogy(n - 1, n - 1) - torch.linalg.vecdot(rest, rest.log())

@@ -48,7 +48,8 @@ def correlate(predictor: str, x: np.ndarray, y: np.ndarray) -> Coefficients | No
     """Pearson and Spearman with Fisher intervals; None with too few points or no variance."""
     if len(x) < FEWEST_POINTS or not (np.isfinite(x).all() and varies(x) and varies(y)):
         return None
-    pearson, spearman = float(np.corrcoef(x, y)[0, 1]), float(np.corrcoef(ranks(x), ranks(y))[0, 1])
+    pearson = float(np.corrcoef(x, y)[0, 1])
+    spearman = float(np.corrcoef(ranks(x), ranks(y))[0, 1])
 
     def interval(r: float, variance: float) -> tuple[float, float]:
         # A perfect coefficient from n points is held halfway to the next best ranking, or its interval would vanish.

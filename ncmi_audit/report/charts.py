@@ -72,7 +72,8 @@ def _ticks(kind: Format) -> FuncFormatter:
 
 
 def _points(series: Series) -> list[tuple[float, float, str, float]]:
-    labels, sizes = series.labels or [""] * len(series.x), series.sizes or [0] * len(series.x)
+    labels = series.labels or [""] * len(series.x)
+    sizes = series.sizes or [0] * len(series.x)
     return [(x, y, *rest) for x, y, *rest in zip(series.x, series.y, labels, sizes, strict=True) if None not in (x, y)]  # type: ignore[misc]
 
 
@@ -98,11 +99,13 @@ def _name_points(axes: Axes, points: list[tuple[float, float, str, float]]) -> N
 
 def draw(chart: Chart) -> Drawing:
     tips: list[str] = []
-    legend, named = [], []
+    legend = []
+    named = []
     largest = max((size for series in chart.series for size in series.sizes), default=0)
     with _axes(_BOX) as axes:
         for place, series in enumerate(chart.series):
-            colour, points = "#8a929c" if series.guide else COLOURS[place % len(COLOURS)], _points(series)
+            colour = "#8a929c" if series.guide else COLOURS[place % len(COLOURS)]
+            points = _points(series)
             legend += [(colour, series.name)] if series.name else []
             if not points:
                 continue
@@ -140,7 +143,8 @@ def frames(training: TrainingRecord) -> list[Epoch]:
 
 def draw_triangle(training: TrainingRecord) -> Drawing:
     """Three classes' outputs, renormalised over those three. The page shows one frame at a time."""
-    corners, labels = np.array([[0, 0], [1, 0], [0.5, 0.75**0.5]]), np.array(training.triangle_labels)
+    corners = np.array([[0, 0], [1, 0], [0.5, 0.75**0.5]])
+    labels = np.array(training.triangle_labels)
     with _axes((0.02, 0.02, 0.96, 0.96)) as axes:
         axes.fill(*corners.T, facecolor="#f6f8fa", edgecolor="#8a929c")
         for corner, name in enumerate(training.triangle_classes):

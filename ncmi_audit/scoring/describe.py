@@ -27,7 +27,8 @@ def _at_temperature(
     """NCMI, NCMI by class, and the calibration error, with the logits divided by the temperature."""
     if temperature is None:
         return None, {}, None
-    sums, confidence = NCMIAccumulator(scored.sums.classes.tolist()), np.empty(len(scored.labels))
+    sums = NCMIAccumulator(scored.sums.classes.tolist())
+    confidence = np.empty(len(scored.labels))
     done = 0
     for logits, labels in scored.chunks():
         sums.update(logits / temperature, labels)
@@ -39,10 +40,12 @@ def _at_temperature(
 
 def _confusions(scored: Scored) -> list[Confusion]:
     """Every pair that occurs, the most frequent first."""
-    samples, names = scored.samples, scored.subject.output_names
+    samples = scored.samples
+    names = scored.subject.output_names
     pairs = (samples.labels * len(names) + samples.predicted)[~samples.correct]
     pairs, counts = np.unique(pairs, return_counts=True)
-    order, sizes = np.argsort(-counts, kind="stable"), np.bincount(samples.labels)
+    order = np.argsort(-counts, kind="stable")
+    sizes = np.bincount(samples.labels)
     labels, predicted = np.divmod(pairs[order], len(names))
     # The most frequent pairs overall, and each class's own most frequent.
     kept = np.union1d(np.arange(min(_CONFUSIONS, len(order))), np.unique(labels, return_index=True)[1])
@@ -53,8 +56,10 @@ def _confusions(scored: Scored) -> list[Confusion]:
 
 
 def _classes(scored: Scored, fitted: dict[int, float | None], confusions: list[Confusion]) -> list[ClassScores]:
-    samples, names = scored.samples, scored.subject.output_names
-    members, correct = members_by_value(samples.labels), samples.correct
+    samples = scored.samples
+    names = scored.subject.output_names
+    members = members_by_value(samples.labels)
+    correct = samples.correct
     called = np.bincount(samples.predicted, minlength=len(names))
     rival = {confusion.label: confusion.predicted for confusion in reversed(confusions)}
     classes = []
@@ -80,7 +85,8 @@ def _classes(scored: Scored, fitted: dict[int, float | None], confusions: list[C
 
 
 def _worst(scored: Scored) -> Gallery | None:
-    samples, names = scored.samples, scored.subject.output_names
+    samples = scored.samples
+    names = scored.subject.output_names
     wrong = np.flatnonzero(~samples.correct)
     pictures = [
         picture_of(
@@ -112,7 +118,8 @@ def check_slices(column: str, values: list[str]) -> None:
 
 
 def describe(scored: Scored, slice_by: list[str], pictures: bool) -> SplitScores:
-    measures, samples = scored.sums.compute(), scored.samples
+    measures = scored.sums.compute()
+    samples = scored.samples
     # With no mistake to pull the other way, cross-entropy falls for ever as the temperature does.
     temperature = fit_temperature(scored.chunks) if measures.error else None
     measures.ncmi_fitted, fitted_by_class, fitted_calibration = _at_temperature(scored, temperature)

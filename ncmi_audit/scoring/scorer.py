@@ -52,13 +52,15 @@ class Scored:
 
 def _blocks(batches: Iterable[Tensor]) -> Iterator[Tensor]:
     """Many batches joined, so that the host waits for the device only now and then."""
-    held, rows = [], 0
+    held = []
+    rows = 0
     for logits in batches:
         held.append(logits)
         rows += len(logits)
         if rows >= _BLOCK_ROWS or rows * logits.shape[1] >= _BLOCK_CELLS:
             yield torch.cat(held)
-            held, rows = [], 0
+            held = []
+            rows = 0
     if held:
         yield torch.cat(held)
 
@@ -66,7 +68,8 @@ def _blocks(batches: Iterable[Tensor]) -> Iterator[Tensor]:
 def score(subject: Subject, pixels: Pixels, scratch: Path, ranks: Ranks) -> Scored:
     """Under torchrun each rank scores its shard; the leader ends up with all the logits."""
     labels = subject.labels(pixels.split)
-    sums, store = NCMIAccumulator(np.unique(labels).tolist()), LogitStore(scratch, subject.outputs)
+    sums = NCMIAccumulator(np.unique(labels).tolist())
+    store = LogitStore(scratch, subject.outputs)
     sums.allocate(subject.outputs, subject.device)
     shard = ranks.shard(len(labels))
     batches = track(subject.stream(pixels, shard), f"Scoring {subject.name}", -(-len(shard) // subject.batch_size))

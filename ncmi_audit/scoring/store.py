@@ -15,7 +15,8 @@ class LogitStore:
     """Row i belongs to sample i. Plain reads, not a memory map, whose pages would count as memory in use."""
 
     def __init__(self, folder: Path, outputs: int) -> None:
-        self.outputs, self.rows = outputs, 0
+        self.outputs = outputs
+        self.rows = 0
         self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115  it lives as long as the store
 
     def append(self, logits: Tensor) -> None:

@@ -18,7 +18,8 @@ def decode(text: Any, origin: str) -> tuple[Preparation, str | None]:
     """The preparation, and the name of the architecture if there is one."""
     try:
         values = json.loads(text)
-        version, arch = values.pop("version"), values.pop("arch", None)
+        version = values.pop("version")
+        arch = values.pop("arch", None)
     except (ValueError, TypeError, KeyError, AttributeError):
         raise AuditError(f"The {KEY} metadata of {origin} is damaged.", "Write the model again.") from None
     if version != VERSION:
@@ -31,4 +32,5 @@ def decode(text: Any, origin: str) -> tuple[Preparation, str | None]:
 def stamp(model: Any, preparation: Preparation) -> None:
     """Put the metadata into an ONNX model, in place of any earlier."""
     entry = next((entry for entry in model.metadata_props if entry.key == KEY), None) or model.metadata_props.add()
-    entry.key, entry.value = KEY, encode(preparation)
+    entry.key = KEY
+    entry.value = encode(preparation)

@@ -54,7 +54,8 @@ def stated_settings(model: Model, entry: ModelEntry, split: Split, settings: Set
 
 def sample_pictures(split: Split, seed: int) -> list:
     """As many as the data's mean and std need, within a bound on memory."""
-    pictures, pixels = [], 0
+    pictures = []
+    pixels = 0
     for index in np.random.default_rng(seed).permutation(len(split))[:512]:
         pictures.append(opened := picture(split, int(index)))
         pixels += int(np.prod(opened.size))
@@ -93,7 +94,8 @@ def _read_outputs(subject: Subject, split: Split, stated: str | None) -> tuple[i
         scores = subject.scores(images)
         if scores.min() >= 0:
             scores = torch.cat([scores, subject.scores(wild + 30 * torch.tensor([-1.0, 0, 0, 1]).view(4, 1, 1, 1))])
-    outputs, source = max(2, scores.shape[1]), subject.entry.source
+    outputs = max(2, scores.shape[1])
+    source = subject.entry.source
     if outputs > limits.OUTPUTS:
         raise AuditError(f"{source} has {outputs:,} outputs; the limit is {limits.OUTPUTS:,}.", "Is it a classifier?")
     scores = scores[~scores.isnan().any(1)].float()
@@ -138,7 +140,8 @@ def _class_maps(
     splits: list[Split], outputs: int, names: list[str] | Path | None, origin: str, others: Sequence[Subject]
 ) -> tuple[list[ClassMap], list[str] | None]:
     """The candidates, and the model's names for its outputs."""
-    split, classes = splits[0], list(dict.fromkeys(name for each in splits for name in each.classes))
+    split = splits[0]
+    classes = list(dict.fromkeys(name for each in splits for name in each.classes))
     present = [split.classes[label] for label in np.unique(split.labels)]
     limits.check_table(len(present), outputs)
     if isinstance(names, Path):
@@ -190,7 +193,9 @@ def resolve(
     split = splits[0]
     stated, origins = stated_settings(model, entry, split, settings)
     blank = Subject(model, _THUMBNAILS, entry)
-    subjects, candidates, pictures = [blank], [blank.recipe], []
+    subjects = [blank]
+    candidates = [blank.recipe]
+    pictures = []
     inherited: dict[Subject, Recipe] = {}
     if blank.takes_images:
         pictures = sample_pictures(split, settings.seed)
@@ -211,7 +216,8 @@ def resolve(
     known = "mean" in stated or not blank.takes_images or bool(model.facts.input_range) or bool(parent)
     chosen = RecipeCandidate(subjects[0], 0) if ours else choose(trials, subjects, known, split.ordered or bool(others))
     subject = chosen.subject
-    subject.class_map, subject.findings = maps[chosen.mapping], list(model.facts.findings)
+    subject.class_map = maps[chosen.mapping]
+    subject.findings = list(model.facts.findings)
     subject.output_names = output_names(subject.class_map, outputs, names)
     subject.preprocessing = _account(
         trials, chosen, subjects, origins, f"as for {parent.entry.source}" if parent else DETECTED

@@ -105,7 +105,8 @@ class Subject:
 
     def scores(self, images: Tensor) -> Tensor:
         """The model's own outputs, in batches that halve when memory runs out."""
-        parts, done = [], 0
+        parts = []
+        done = 0
         while done < len(images):
             batch = images[done : done + self.batch_size]
             try:

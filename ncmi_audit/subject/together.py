@@ -42,11 +42,13 @@ def needs_other_inputs(subject: Subject, other: Subject, split: Split, seed: int
     """Whether `subject`, whose normalisation was worked out, does clearly worse with that of `other`."""
     if not (subject.preprocessing and subject.preprocessing.worked_out and other.takes_images):
         return False
-    own, theirs = subject.recipe, other.recipe
+    own = subject.recipe
+    theirs = other.recipe
     if own.geometry.grey != theirs.geometry.grey or subject.model.facts.input_range or other.model.facts.input_range:
         return False  # the graph itself declares the difference
     alike = replace(own, mean=theirs.mean, std=theirs.std, bgr=theirs.bgr)
     if alike == own:
         return False
-    trials, rival = Trials(split, [subject.class_map], seed), RecipeCandidate(replace(subject, recipe=alike), 0)
+    trials = Trials(split, [subject.class_map], seed)
+    rival = RecipeCandidate(replace(subject, recipe=alike), 0)
     return any(trials.behind(rival, RecipeCandidate(subject, 0), size) for size in trials.sizes(512))

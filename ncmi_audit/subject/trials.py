@@ -39,7 +39,8 @@ class Trials:
         self._predicted: dict[Subject, np.ndarray] = {}
 
     def sizes(self, most: int = MOST) -> Iterator[int]:
-        size, most = FIRST, min(most, len(self.sample))
+        size = FIRST
+        most = min(most, len(self.sample))
         while size < most:
             yield size
             size *= 2

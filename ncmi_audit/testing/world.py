@@ -20,7 +20,8 @@ SIDE = 8
 def draw(per_class: int, seed: int = 0, classes: int = 6) -> tuple[np.ndarray, np.ndarray]:
     """N×H×W×3 pixels and their labels, class by class."""
     pictures = np.random.default_rng(7).normal(size=(classes, 2, 2, 3)).repeat(SIDE // 2, 1).repeat(SIDE // 2, 2)
-    labels, random = np.repeat(np.arange(classes), per_class), np.random.default_rng([seed, 1])
+    labels = np.repeat(np.arange(classes), per_class)
+    random = np.random.default_rng([seed, 1])
     blotches = random.normal(size=(len(labels), 2, 2, 3)).repeat(SIDE // 2, 1).repeat(SIDE // 2, 2)
     pixels = 128 + 22 * pictures[labels] + 26 * blotches + random.normal(0, 8, blotches.shape)
     return pixels.clip(0, 255).round().astype(np.uint8), labels
@@ -48,9 +49,12 @@ def _trained(classes: int, steps: int) -> nn.Module:
         torch.manual_seed(0)
         network = tiny(classes)
         images, truth = draw(8000 // classes, 99, classes)
-        inputs, labels, optimizer = as_inputs(images), torch.from_numpy(truth), torch.optim.Adam(network.parameters())
+        inputs = as_inputs(images)
+        labels = torch.from_numpy(truth)
+        optimizer = torch.optim.Adam(network.parameters())
         for step in range(steps):
-            optimizer.param_groups[0]["lr"], batch = 4e-3 * (1 - step / steps), torch.randint(len(labels), (64,))
+            optimizer.param_groups[0]["lr"] = 4e-3 * (1 - step / steps)
+            batch = torch.randint(len(labels), (64,))
             optimizer.zero_grad()
             nn.functional.cross_entropy(network(inputs[batch]), labels[batch]).backward()
             optimizer.step()

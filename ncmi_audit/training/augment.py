@@ -34,7 +34,8 @@ def shift(images: Tensor, generator: torch.Generator) -> Tensor:
 def zoom(images: Tensor, generator: torch.Generator) -> Tensor:
     """A random crop of 35 to 100 % of the area, scaled back up."""
     draws = _draw(images, 4, generator)
-    side, aspect = (0.35 + 0.65 * draws[:, :1]).sqrt(), (4 / 3) ** (draws[:, 1:2] - 0.5)
+    side = (0.35 + 0.65 * draws[:, :1]).sqrt()
+    aspect = (4 / 3) ** (draws[:, 1:2] - 0.5)
     extent = torch.cat([side * aspect, side / aspect], 1).clamp(max=1)
     theta = torch.cat([extent.diag_embed(), ((2 * draws[:, 2:] - 1) * (1 - extent))[:, :, None]], 2)
     grid = functional.affine_grid(theta, list(images.shape), align_corners=False)
@@ -66,5 +67,6 @@ def choose(
         names.append("flip")
     if accuracy is None:
         return names
-    plain, generator = accuracy(images), torch.Generator().manual_seed(0)
+    plain = accuracy(images)
+    generator = torch.Generator().manual_seed(0)
     return [name for name in names if accuracy(augment(images, [name], generator)) >= 0.9 * plain]

@@ -62,7 +62,9 @@ class CMICLoss(nn.Module):
         super().__init__()
         if lam < 0 or beta < 0:
             raise AuditError("λ and β cannot be negative.", "The loss is CE + λ·CMI − β·Γ.")
-        self.centroids, self.beta, self.target_ncmi = Centroids(num_classes), beta, target_ncmi
+        self.centroids = Centroids(num_classes)
+        self.beta = beta
+        self.target_ncmi = target_ncmi
         self.register_buffer("lam", torch.tensor(float(lam)))
         self.register_buffer("running", torch.zeros(2))
 

@@ -18,7 +18,8 @@ class Monitor:
     def __init__(self, pixels: Pixels, labels: np.ndarray, predict: Callable[[Tensor], Tensor], seed: int) -> None:
         self._predict = predict
         indices = balanced_subset(labels, _SAMPLES, seed)
-        self.images, self.labels = pixels.batch(indices), torch.from_numpy(labels[indices])
+        self.images = pixels.batch(indices)
+        self.labels = torch.from_numpy(labels[indices])
         self.corners = self._most_entangled(predict(self.images))
         members = [np.flatnonzero(labels == label)[:_PER_CORNER] for label in self.corners]
         self.corner_labels = [corner for corner, own in enumerate(members) for _ in own]
@@ -40,7 +41,8 @@ class Monitor:
         logits = self._predict(self.images)
         if not logits.amax(1).isfinite().all():
             return None
-        now, triangle = measure(logits, self.labels), []
+        now = measure(logits, self.labels)
+        triangle = []
         if self._corner_images is not None:
             shares = self._predict(self._corner_images)[:, self.corners].clamp(min=-1e4).softmax(1)
             triangle = shares.double().round(decimals=3).tolist()

@@ -26,7 +26,8 @@ class Teacher:
     """A subject that answers in the student's terms, seeing the same view through its own preprocessing."""
 
     def __init__(self, subject: Subject, order: Tensor | None = None) -> None:
-        self.subject, self._order = subject, order
+        self.subject = subject
+        self._order = order
 
     def __call__(self, images: Tensor) -> Tensor:
         geometry = self.subject.recipe.geometry

@@ -62,7 +62,8 @@ def find_images(folder: Path, seen: set[Path] | None = None, prefix: str = "") -
     entries = sorted((entry for entry in os.scandir(folder) if visible(entry.name)), key=lambda entry: entry.name)
     for entry in sorted(entries, key=lambda entry: entry.is_symlink() and os.path.isdir(entry)):  # noqa: PTH112
         try:
-            is_folder, is_image = entry.is_dir(), not entry.is_dir() and _is_image(entry)
+            is_folder = entry.is_dir()
+            is_image = not entry.is_dir() and _is_image(entry)
         except OSError:  # a link to itself
             continue
         if is_image:

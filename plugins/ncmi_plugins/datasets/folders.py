@@ -40,7 +40,9 @@ class FolderLoader:
         own = set(map(_class_name, folders))
         classes = sorted(own | _sibling_classes(path, own))
         label_of = {name: label for label, name in enumerate(classes)}
-        paths, labels, seen = [], [], set(by_place)
+        paths = []
+        labels = []
+        seen = set(by_place)
         for folder in folders:
             found = list(find_images(folder, seen, f"{folder.name}/"))
             paths += found

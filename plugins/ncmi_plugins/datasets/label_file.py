@@ -45,7 +45,8 @@ class LabelTable:
             raise AuditError(
                 f"No column of {path} names an image in the folder.", "Check that the two belong together."
             )
-        self.path, self.file_column = path, column
+        self.path = path
+        self.file_column = column
 
         def is_data(row: list[str]) -> bool:
             # A file that is missing is still data, and is reported.
@@ -68,7 +69,8 @@ class LabelTable:
 
     def keep_rows_for(self, folder: Path) -> list[int]:
         """Drop the rows that name files of another split. Returns the numbers of those that stay."""
-        own, names = folder.absolute(), self.column(self.names[self.file_column])
+        own = folder.absolute()
+        names = self.column(self.names[self.file_column])
         beside = [path for path in own.parent.iterdir() if path.name.lower() in SPLIT_NAMES and path.is_dir()]
         others = {path.name.lower() for path in beside if not (path.samefile(own) or (own / path.name).is_dir())}
         folders = (set(clean_path(name).lower().split("/")[:-1]) for name in names)
@@ -144,7 +146,8 @@ class LabelFileLoader:
             raise AuditError(f"Several files could label {path}: {listing(tables)}.", "Choose one with --labels.")
         table = LabelTable(tables[0], index, settings)
         label_column = table.label_column(settings.label_column)
-        numbers, place = table.keep_rows_for(folder), table.path.resolve()
+        numbers = table.keep_rows_for(folder)
+        place = table.path.resolve()
         labels, classes = encode(table.column(label_column), f"The data of {table.path}")
         row_of, repeated = _match_files(table, labels, index)
         findings = []
@@ -157,7 +160,8 @@ class LabelFileLoader:
 
         # In the order that class folders would give, so that seeded samples are the same too.
         order = sorted(row_of, key=lambda image: (labels[row_of[image]], files[image]))
-        rows, paths = np.array([row_of[image] for image in order], int), [files[image] for image in order]
+        rows = np.array([row_of[image] for image in order], int)
+        paths = [files[image] for image in order]
         columns = {wanted: table.column(name) for wanted, name in wanted_columns(table.names, settings).items()}
         whole = Split(
             f"{folder} with {table.path.name}",

@@ -29,7 +29,9 @@ def _split(source: str, arrays: dict[str, np.ndarray], names: list[str] | None, 
     labels, classes = encode(raw.astype(int if raw.dtype == bool else raw.dtype).astype(str).tolist(), source)
     ordered = False
     if names and all(name.isdigit() for name in classes):
-        labels, classes, ordered = raw.astype(np.int64), names, True
+        labels = raw.astype(np.int64)
+        classes = names
+        ordered = True
         if labels.max() >= len(names):
             raise AuditError(f"{source} has the label {labels.max()} but {len(names)} class names.", "Count from 0.")
     ids = next((arrays[name].astype(str).tolist() for name in _ID_NAMES if len(arrays.get(name, ())) == len(raw)), None)

@@ -33,10 +33,12 @@ class ImageColumn:
         sizes = [file.metadata.row_group(group).num_rows for file, group in self._groups]
         self._starts = np.cumsum([0, *sizes]).tolist()
         self._spans = np.full((self._starts[-1], 2), -1)
-        self._spool, self._lock = tempfile.TemporaryFile(), threading.Lock()  # noqa: SIM115
+        self._spool = tempfile.TemporaryFile()  # noqa: SIM115  it lives as long as the column
+        self._lock = threading.Lock()
 
     def _copy(self, place: int) -> None:
-        (file, group), row = self._groups[place], self._starts[place]
+        file, group = self._groups[place]
+        row = self._starts[place]
         self._spool.seek(0, 2)
         for batch in file.iter_batches(256, [group], [self._column], use_threads=False):
             for cell in batch.column(0).to_pylist():
@@ -57,7 +59,8 @@ def _split(paths: list[Path], settings: Settings) -> Split:
     import pyarrow.parquet as pq
 
     files = [pq.ParquetFile(path) for path in paths]
-    schema, source = files[0].schema_arrow, str(paths[0]) + (f" and {len(paths) - 1} more" if paths[1:] else "")
+    schema = files[0].schema_arrow
+    source = str(paths[0]) + (f" and {len(paths) - 1} more" if paths[1:] else "")
     features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
 
     def column(name: str) -> list[Any]:
@@ -80,7 +83,8 @@ def _split(paths: list[Path], settings: Settings) -> Split:
     raw = column(label)
     labels, classes = encode(raw, source)
     if names := names_of(label):
-        labels, classes = np.array(raw, np.int64), names
+        labels = np.array(raw, np.int64)
+        classes = names
         if len(labels) and not 0 <= labels.min() <= labels.max() < len(names):
             raise AuditError(f"{source} has labels outside its {len(names)} class names.", "Check the file.")
     ids: list[Any] = column(f"{image}.path") if "path" in members(image) else [None] * len(raw)

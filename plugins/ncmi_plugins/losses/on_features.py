@@ -37,7 +37,8 @@ class Center(FeatureLoss):
         self.centres = nn.Parameter(torch.zeros(context.outputs, self.head.in_features))
 
     def forward(self, logits: Tensor, labels: Tensor, features: Tensor) -> Tensor:
-        weight, centres = self.constants["weight"], self.centres[labels]
+        weight = self.constants["weight"]
+        centres = self.centres[labels]
         # The centres' gradient is freed of w, or with a small w they would hardly move.
         centres = centres.detach() + (centres - centres.detach()) / max(weight, 1e-12)
         return functional.cross_entropy(logits, labels) + weight / 2 * (features - centres).square().sum(1).mean()
@@ -75,7 +76,8 @@ class OPL(FeatureLoss):
 
     def forward(self, logits: Tensor, labels: Tensor, features: Tensor) -> Tensor:
         unit = functional.normalize(features, dim=1, eps=1e-6)
-        cosines, between = unit @ unit.T, labels[:, None] != labels
+        cosines = unit @ unit.T
+        between = labels[:, None] != labels
         within = (~between).fill_diagonal_(False)
         slack = ((1 - cosines) * within).sum() / within.sum().clamp(min=1)
         overlap = (cosines.abs() * between).sum() / between.sum().clamp(min=1)

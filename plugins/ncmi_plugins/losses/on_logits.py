@@ -45,7 +45,8 @@ class CMIC(BuiltInLoss):
         return self.cmic(logits, labels)
 
     def report(self) -> dict[str, Any]:
-        lam, target = round(float(self.cmic.lam), 6), self.cmic.target_ncmi
+        lam = round(float(self.cmic.lam), 6)
+        target = self.cmic.target_ncmi
         if target is None:
             return {"lam": lam, "beta": self.cmic.beta}
         return {"lam": lam, "beta": lam * target, "target_ncmi": target, "ncmi": float(self.cmic.ncmi)}

@@ -20,8 +20,10 @@ def _unit(inputs: int, outputs: int, kernel: int = 3, stride: int = 1) -> list[n
 class Block(nn.Module):
     def __init__(self, inputs: int, outputs: int, stride: int) -> None:
         super().__init__()
-        self.conv1, self.bn1 = _conv(inputs, outputs, 3, stride), nn.BatchNorm2d(outputs)
-        self.conv2, self.bn2 = _conv(outputs, outputs), nn.BatchNorm2d(outputs)
+        self.conv1 = _conv(inputs, outputs, 3, stride)
+        self.bn1 = nn.BatchNorm2d(outputs)
+        self.conv2 = _conv(outputs, outputs)
+        self.bn2 = nn.BatchNorm2d(outputs)
         self.downsample = nn.Sequential(*_unit(inputs, outputs, 1, stride)[:2] if stride > 1 else [])
 
     def forward(self, x: Tensor) -> Tensor:
@@ -38,8 +40,11 @@ class ResNet(nn.Module):
             rest = [Block(outputs, outputs, 1) for _ in range((depth - 2) // 6 - 1)]
             return nn.Sequential(Block(inputs, outputs, outputs // inputs), *rest)
 
-        self.conv1, self.bn1 = _conv(in_chans, 16), nn.BatchNorm2d(16)
-        self.layer1, self.layer2, self.layer3 = stage(16, 16), stage(16, 32), stage(32, 64)
+        self.conv1 = _conv(in_chans, 16)
+        self.bn1 = nn.BatchNorm2d(16)
+        self.layer1 = stage(16, 16)
+        self.layer2 = stage(16, 32)
+        self.layer3 = stage(32, 64)
         self.fc = nn.Linear(64, num_classes)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -51,8 +56,10 @@ class WideBlock(nn.Module):
 
     def __init__(self, inputs: int, outputs: int, stride: int) -> None:
         super().__init__()
-        self.bn1, self.conv1 = nn.BatchNorm2d(inputs), _conv(inputs, outputs, 3, stride)
-        self.bn2, self.conv2 = nn.BatchNorm2d(outputs), _conv(outputs, outputs)
+        self.bn1 = nn.BatchNorm2d(inputs)
+        self.conv1 = _conv(inputs, outputs, 3, stride)
+        self.bn2 = nn.BatchNorm2d(outputs)
+        self.conv2 = _conv(outputs, outputs)
         self.shortcut = _conv(inputs, outputs, 1, stride) if inputs != outputs else None
 
     def forward(self, x: Tensor) -> Tensor:
@@ -65,7 +72,8 @@ class Pooled(nn.Module):
 
     def __init__(self, layers: list[nn.Module], width: int, num_classes: int) -> None:
         super().__init__()
-        self.features, self.fc = nn.Sequential(*layers), nn.Linear(width, num_classes)
+        self.features = nn.Sequential(*layers)
+        self.fc = nn.Linear(width, num_classes)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.fc(self.features(x).mean((2, 3)))

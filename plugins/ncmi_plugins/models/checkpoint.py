@@ -121,7 +121,8 @@ class CheckpointLoader:
         if (content := _unnest(saved)) is None:
             raise AuditError(f"{path} holds no state dict.", "Save one with torch.save(model.state_dict(), path).")
         extras = saved if isinstance(saved, Mapping) else {}
-        stated, arch = from_sidecars(path.parent), options.arch
+        stated = from_sidecars(path.parent)
+        arch = options.arch
         if extras.get(metadata.KEY):
             preparation, saved_arch = metadata.decode(extras[metadata.KEY], source)
             stated = {"checkpoint metadata": preparation} | stated

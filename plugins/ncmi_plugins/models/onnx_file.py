@@ -31,14 +31,16 @@ class OnnxModel(Model):
         self._options = options
         origin = str(source) if paths else "the graph"
         self.runner = runtime.Runner(self.proto, options.output_name, device)
-        graph, image = self.proto.graph, self.runner.input
+        graph = self.proto.graph
+        image = self.runner.input
         layouts, channels, size = image.picture()
         properties = {entry.key: entry.value for entry in self.proto.metadata_props}
         own = properties.pop(metadata.KEY, None)
         stated = {"ONNX metadata": metadata.decode(own, origin)[0] if own else from_properties(properties, origin)}
         if labels := interface.listed_labels(graph):
             stated["the graph's class labels"] = Preparation(classes=labels)
-        self.quantised, side = surgery.is_quantised(graph), image.square_side()
+        self.quantised = surgery.is_quantised(graph)
+        side = image.square_side()
         self.facts = ModelFacts(
             format="ONNX",
             runtime=f"ONNX Runtime {runtime.ort.__version__}",
@@ -69,7 +71,8 @@ class OnnxModel(Model):
             self.facts.findings.append(Finding(level="note", title="This model ran on the CPU", detail=detail))
             return
         self._wanted = self.facts.device = device
-        self.facts.runtime, self.facts.execution_provider = f"the torch executor, PyTorch {torch.__version__}", None
+        self.facts.runtime = f"the torch executor, PyTorch {torch.__version__}"
+        self.facts.execution_provider = None
         detail = (
             "ONNX Runtime could not use CUDA, so the graph ran in torch, after giving ONNX Runtime's "
             "outputs on real images."

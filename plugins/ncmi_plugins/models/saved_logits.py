@@ -49,7 +49,8 @@ def _number(cell: str) -> float | None:
 
 def _columns(rows: list[list[str]]) -> tuple[int, list[int], bool]:
     """The column of file names, those of scores, and whether the first row is headings."""
-    first, body = rows[0], rows[1:200]
+    first = rows[0]
+    body = rows[1:200]
     places = range(len(first))
     texts = [p for p in places if any(row[p] for row in body) and all(_number(row[p]) is None for row in body)]
     key = max(texts, key=lambda p: (len({row[p] for row in body}), "." in body[0][p]), default=0)
@@ -70,7 +71,8 @@ def _from_table(path: Path) -> Contents:
         raise AuditError(f"{path} is not a table of scores.", _LAYOUT)
     if ragged := [row[0] for row in rows if len(row) != width]:
         raise AuditError(f"In {path}, some rows have fewer cells than others: {listing(ragged)}.", _LAYOUT)
-    first, (key, columns, headed) = rows[0], _columns(rows)
+    first = rows[0]
+    key, columns, headed = _columns(rows)
     if not columns:
         raise AuditError(f"{path} has no column of scores.", _LAYOUT)
     rows = [row for row in rows if not (headed and row == first)]

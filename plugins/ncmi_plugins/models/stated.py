@@ -63,10 +63,8 @@ def from_image_processor(config: dict[str, Any], origin: str) -> Preparation:
     mean, std = (config["image_mean"], config["image_std"]) if normalise else ([0.0], [1.0])
     mean, std = (value if isinstance(value, list) else [value] for value in (mean, std))
     gain = 255 * config.get("rescale_factor", 1 / 255) if config.get("do_rescale", True) else 255
-    scaled, cropped = (
-        sides(config.get("size")),
-        sides(config.get("crop_size")) if config.get("do_center_crop", True) else None,
-    )
+    scaled = sides(config.get("size"))
+    cropped = sides(config.get("crop_size")) if config.get("do_center_crop", True) else None
     values: dict[str, Any] = {"size": cropped or scaled}
     if scaled and cropped:
         values |= {"resize": "crop", "crop": min(1.0, cropped[0] / scaled[0])}
@@ -99,7 +97,8 @@ def from_sidecars(folder: Path) -> dict[str, Preparation]:
     """The files that Hugging Face and timm save beside a model, the most trusted first."""
     if folder.name == "onnx" and not (folder / "config.json").exists():  # a hub repository's layout
         folder = folder.parent
-    stated, config = {}, read_json(folder / "config.json")
+    stated = {}
+    config = read_json(folder / "config.json")
     if processor := read_json(folder / "preprocessor_config.json"):
         stated["preprocessor_config.json"] = from_image_processor(processor, "preprocessor_config.json")
     if names := names_in_order(config.get("id2label")):

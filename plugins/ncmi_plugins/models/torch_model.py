@@ -29,7 +29,8 @@ class Scores(nn.Module):
 
     def __init__(self, network: nn.Module, name: str | None) -> None:
         super().__init__()
-        self.network, self.name = network, name
+        self.network = network
+        self.name = name
 
     def forward(self, inputs: Tensor) -> Tensor:
         weight = next((weight for weight in self.network.parameters() if weight.is_floating_point()), inputs)
@@ -65,7 +66,8 @@ class StraightThrough(TorchFunctionMode):
     needed = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        name = getattr(func, "__name__", "")
+        kwargs = kwargs or {}
         if not (args and isinstance(args[0], Tensor) and args[0].requires_grad):
             return func(*args, **kwargs)
         x = args[0]
@@ -95,7 +97,8 @@ class TorchModel(Model):
         **facts: Any,
     ) -> None:
         """`arch` is a name from which the network can be built again without running anyone's code."""
-        self.module, self.arch = Scores(network.to(device), options.output_name), arch
+        self.module = Scores(network.to(device), options.output_name)
+        self.arch = arch
         if not isinstance(network, torch.fx.GraphModule) or network.training:
             for layer in network.modules():
                 layer.training = False  # an exported program refuses eval()
@@ -141,7 +144,8 @@ class TorchModel(Model):
             with mode:
                 return self(inputs)
 
-        mode, example = StraightThrough(), example.to(self.facts.device)
+        mode = StraightThrough()
+        example = example.to(self.facts.device)
         try:
             with torch.enable_grad():
                 scores = rounded(inputs := example.clone().requires_grad_())
@@ -154,7 +158,8 @@ class TorchModel(Model):
         module = copy.deepcopy(self.module).cpu().float().requires_grad_()
         if self._channels_last:
             module.register_forward_pre_hook(_to_channels_last)
-        example, called = example.cpu(), list[nn.Module]()
+        example = example.cpu()
+        called = list[nn.Module]()
         hooks = [
             m.register_forward_hook(lambda m, *_: called.append(m))
             for m in module.modules()

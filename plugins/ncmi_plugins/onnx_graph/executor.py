@@ -38,7 +38,8 @@ def _parameters(function: Callable[..., Any]) -> set[str]:
 
 def bind(node: NodeProto, opset: int) -> Callable[..., Any]:
     """A node as a function of its inputs, with None for an omitted one."""
-    operator, settings = OPERATORS[node.op_type], surgery.attributes(node)
+    operator = OPERATORS[node.op_type]
+    settings = surgery.attributes(node)
     context = {"opset": opset, "outputs": len(node.output)}
     settings |= {name: value for name, value in context.items() if name in _parameters(operator.function)}
 
@@ -81,8 +82,12 @@ class GraphModule(nn.Module):
         foreign = {n.op_type for n in graph.node if n.domain not in ("", "ai.onnx") or n.op_type not in OPERATORS}
         if foreign:
             raise Unsupported(f"these operators cannot be run in torch: {listing(sorted(foreign), 100)}")
-        self.input, self.scores, self.batch = ImageInput.of(graph), scores, batch
-        self.layers, self.learned, self.fixed = nn.ModuleList(), nn.ParameterList(), nn.Module()
+        self.input = ImageInput.of(graph)
+        self.scores = scores
+        self.batch = batch
+        self.layers = nn.ModuleList()
+        self.learned = nn.ParameterList()
+        self.fixed = nn.Module()
         self.layer_at: dict[str, nn.Module] = {}  # by the first output of its node
         self.taps: dict[str, Callable[[Tensor], Tensor]] = {}  # applied to a tensor as it is made
         self._slots: list[Slot] = []
@@ -93,14 +98,16 @@ class GraphModule(nn.Module):
 
     def _compile(self, model: ModelProto) -> None:
         constants = {tensor.name: to_tensor(tensor) for tensor in model.graph.initializer}
-        live, opset = [], surgery.opset(model)
+        live = []
+        opset = surgery.opset(model)
         for node in model.graph.node:
             if all(name in constants for name in node.input if name):
                 result = bind(node, opset)(*(constants.get(name) for name in node.input))
                 constants.update(zip(node.output, result if isinstance(result, tuple) else [result], strict=False))
             else:
                 live.append(node)
-        users, absorbed = surgery.consumers(model.graph), set()
+        users = surgery.consumers(model.graph)
+        absorbed = set()
         for node in (node for node in live if node.output[0] not in absorbed):
             after = users[node.output[0]]
             if built := build_layer(node, constants, after[0] if len(after) == 1 else None):
@@ -178,7 +185,8 @@ class GraphModule(nn.Module):
 
 def executor_for(runner: Runner, example: Tensor, device: torch.device) -> GraphModule:
     """The runner's graph in torch, after it has been seen to agree with ONNX Runtime on real inputs."""
-    expected, graph = runner(example).float().cpu(), runner.model.graph
+    expected = runner(example).float().cpu()
+    graph = runner.model.graph
     try:
         module = GraphModule(runner.model, runner.scores, runner.batch).to(device)
         with torch.enable_grad():

@@ -30,7 +30,8 @@ def _export(module: nn.Module, example: Tensor, dynamo: bool) -> onnx.ModelProto
 
 def export(module: nn.Module, example: Tensor) -> onnx.ModelProto:
     """By the tracing exporter, which takes a tenth of the time, else by the dynamo one. `module` is on the CPU."""
-    example, failures = example.cpu().contiguous(), []
+    example = example.cpu().contiguous()
+    failures = []
     with torch.no_grad():
         expected = module.eval()(example)
     for dynamo in (False, True):

@@ -32,7 +32,8 @@ def read_model(path: Path) -> tuple[onnx.ModelProto, list[Path]]:
         if e.key == "location"
     }
     # Where the model is itself a link, as in a hub's cache, its weights may be links into the same store.
-    homes, files = (path.parent.resolve(), path.resolve().parent), {}
+    homes = (path.parent.resolve(), path.resolve().parent)
+    files = {}
     for place in sorted(places):
         file = files[place] = path.parent / place
         if Path(place).is_absolute() or ".." in Path(place).parts or not any(map(file.resolve().is_relative_to, homes)):

@@ -58,7 +58,8 @@ class ImageInput:
             raise AuditError(
                 f"The model has {len(inputs)} inputs ({names}).", "Export it with the image as its only input."
             )
-        dtype, shape = DTYPES.get(inputs[0].type.tensor_type.elem_type), declared_shape(inputs[0])
+        dtype = DTYPES.get(inputs[0].type.tensor_type.elem_type)
+        shape = declared_shape(inputs[0])
         if dtype is None or len(shape) not in (0, 2, 3, 4):
             raise AuditError(
                 f"The input {inputs[0].name}, of shape {shape}, is not a batch of images.",

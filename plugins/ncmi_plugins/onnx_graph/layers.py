@@ -50,7 +50,8 @@ def build_layer(
     if not weights or node.input[0] in constants or not all(w is not None and w.is_floating_point() for w in weights):
         return None
     weight, *rest = (constants[name] for name in node.input[1:] if name)
-    settings, layer = attributes(node), nn.Module()
+    settings = attributes(node)
+    layer = nn.Module()
     if node.op_type == "BatchNormalization" and weight.ndim == 1:
         layer = BatchNorm(len(weight), settings.get("epsilon", 1e-5))
         values = dict(zip(("weight", "bias", "running_mean", "running_var"), (weight, *rest), strict=True))
@@ -83,19 +84,24 @@ def build_layer(
     else:
         return None
     layer.weight = nn.Parameter(turn(weight).float().contiguous())
-    slots, channels = [_slot(node, 1, weight, layer, "weight", turn)], len(layer.weight)
-    holder, index, bias = node, 2, rest[0] if rest else None
+    slots = [_slot(node, 1, weight, layer, "weight", turn)]
+    channels = len(layer.weight)
+    holder = node
+    index = 2
+    bias = rest[0] if rest else None
     if bias is None and only_user is not None and only_user.op_type == "Add":
         # TensorFlow and CNTK add the bias in a node of its own.
         index = int(only_user.input[0] == node.output[0])
-        added, tail = constants.get(only_user.input[index]), (channels, 1, 1) if node.op_type == "Conv" else (channels,)
+        added = constants.get(only_user.input[index])
+        tail = (channels, 1, 1) if node.op_type == "Conv" else (channels,)
         if (
             added is not None
             and added.numel() == channels
             and added.shape[-len(tail) :] == tail
             and added.ndim <= weight.ndim
         ):
-            holder, bias = only_user, added
+            holder = only_user
+            bias = added
     if bias is not None:
         if bias.shape[-1:] == () or bias.numel() != channels or (holder is node and bias.shape[-1] != channels):
             return None

@@ -13,11 +13,13 @@ from ncmi_plugins.onnx_graph.operators import dequantize, operator, quantize
 
 def window_padding(x: Tensor, kernel: Sequence[int], attributes: dict[str, Any]) -> list[tuple[int, int]]:
     """Before and after, for each spatial axis."""
-    rank, auto = len(kernel), attributes.get("auto_pad", "NOTSET")
+    rank = len(kernel)
+    auto = attributes.get("auto_pad", "NOTSET")
     if not auto.startswith("SAME"):
         pads = attributes.get("pads") or [0] * 2 * rank
         return list(zip(pads[:rank], pads[rank:], strict=True))
-    strides, dilations = attributes.get("strides", [1] * rank), attributes.get("dilations", [1] * rank)
+    strides = attributes.get("strides", [1] * rank)
+    dilations = attributes.get("dilations", [1] * rank)
     totals = [
         max(0, (-(-side // stride) - 1) * stride + (size - 1) * dilation + 1 - side)
         for side, size, stride, dilation in zip(x.shape[2:], kernel, strides, dilations, strict=True)
@@ -35,9 +37,11 @@ def padded(x: Tensor, padding: list[tuple[int, int]], value: float = 0.0) -> Ten
 def conv(x: Tensor, weight: Tensor, bias: Tensor | None = None, group: int = 1, **attributes: Any) -> Tensor:
     padding = window_padding(x, weight.shape[2:], attributes)
     if any(before != after for before, after in padding):
-        x, padding = padded(x, padding), [(0, 0)] * len(padding)
+        x = padded(x, padding)
+        padding = [(0, 0)] * len(padding)
     convolve = getattr(functional, f"conv{len(padding)}d")
-    strides, dilations = attributes.get("strides", 1), attributes.get("dilations", 1)
+    strides = attributes.get("strides", 1)
+    dilations = attributes.get("dilations", 1)
     return convolve(x, weight, bias, strides, [before for before, _ in padding], dilations, group)
 
 
@@ -59,7 +63,8 @@ def _ceiling(
     x: Tensor, kernel: list[int], padding: list[tuple[int, int]], attributes: dict[str, Any]
 ) -> list[tuple[int, int]]:
     """The further padding that `ceil_mode` implies."""
-    extra, ones = [], [1] * len(kernel)
+    extra = []
+    ones = [1] * len(kernel)
     axes = zip(
         x.shape[2:], kernel, padding, attributes.get("strides", ones), attributes.get("dilations", ones), strict=True
     )
@@ -73,12 +78,14 @@ def _ceiling(
 @operator("MaxPool")
 def max_pool(x: Tensor, kernel_shape: list[int], **attributes: Any) -> Tensor:
     padding = window_padding(x, kernel_shape, attributes)
-    extra, pool = _ceiling(x, kernel_shape, padding, attributes), getattr(functional, f"max_pool{len(padding)}d")
+    extra = _ceiling(x, kernel_shape, padding, attributes)
+    pool = getattr(functional, f"max_pool{len(padding)}d")
     native = [before for before, _ in padding]
     if any(
         b != a or 2 * b > size or more for (b, a), size, (_, more) in zip(padding, kernel_shape, extra, strict=True)
     ):
-        x, native = padded(padded(x, padding, -math.inf), extra, -math.inf), [0] * len(padding)
+        x = padded(padded(x, padding, -math.inf), extra, -math.inf)
+        native = [0] * len(padding)
     return pool(x, kernel_shape, attributes.get("strides", 1), native, attributes.get("dilations", 1))
 
 
@@ -87,7 +94,8 @@ def average_pool(x: Tensor, kernel_shape: list[int], count_include_pad: int = 0,
     if max(attributes.get("dilations", [1])) > 1:
         raise NotImplementedError("a dilated AveragePool")
     padding = window_padding(x, kernel_shape, attributes)
-    extra, pool = _ceiling(x, kernel_shape, padding, attributes), getattr(functional, f"avg_pool{len(padding)}d")
+    extra = _ceiling(x, kernel_shape, padding, attributes)
+    pool = getattr(functional, f"avg_pool{len(padding)}d")
     means = pool(padded(padded(x, padding), extra), kernel_shape, attributes.get("strides", 1))
     if not any(map(any, padding + extra)):
         return means
@@ -191,7 +199,9 @@ def resize(
     transform = attributes.get("coordinate_transformation_mode", "half_pixel")
     rounding = attributes.get("nearest_mode", "round_prefer_floor")
     if opset < 11:
-        scales, transform, rounding = scales or roi, "asymmetric", "floor"
+        scales = scales or roi
+        transform = "asymmetric"
+        rounding = "floor"
     if attributes.get("antialias") or attributes.get("keep_aspect_ratio_policy", "stretch") != "stretch":
         raise NotImplementedError("Resize with antialiasing or a kept aspect ratio")
     for place, axis in enumerate(attributes.get("axes") or range(x.ndim)):
@@ -212,7 +222,8 @@ def resize(
             x = x.index_select(axis, choices.get(rounding, (source - 0.5).ceil()).clamp(0, old - 1).long().to(x.device))
             continue
         taps = source.floor()[:, None] + torch.arange(-1, 3)
-        gap, a = (taps - source[:, None]).abs(), attributes.get("cubic_coeff_a", -0.75)
+        gap = (taps - source[:, None]).abs()
+        a = attributes.get("cubic_coeff_a", -0.75)
         cubic = torch.where(gap <= 1, ((a + 2) * gap - a - 3) * gap**2 + 1, a * (((gap - 5) * gap + 8) * gap - 4))
         weights = cubic if mode == "cubic" else (1 - gap).clamp(min=0)
         if attributes.get("exclude_outside"):

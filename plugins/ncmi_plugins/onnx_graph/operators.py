@@ -215,7 +215,8 @@ def pad(x: Tensor, pads: list[int], value: Any = 0, axes: list[int] | None = Non
         return functional.pad(x, flat, value=value[0] if isinstance(value, list) else value)
     for axis, (before, after) in by_axis.items():
         side = x.shape[axis]
-        places, period = torch.arange(-before, side + after, device=x.device), max(1, 2 * side - 2)
+        places = torch.arange(-before, side + after, device=x.device)
+        period = max(1, 2 * side - 2)
         reflected = torch.minimum(places % period, -places % period)
         x = x.index_select(axis, {"edge": places.clamp(0, side - 1), "wrap": places % side, "reflect": reflected}[mode])
     return x
@@ -266,7 +267,8 @@ def quantize(
 ) -> Tensor:
     """The levels stay in float, so that a gradient can pass straight through."""
     zero = torch.zeros_like(scale, dtype=DTYPES[output_dtype or TensorProto.UINT8]) if zero is None else zero
-    levels, bounds = x / _along(scale, axis, x, block_size), torch.iinfo(zero.dtype)
+    levels = x / _along(scale, axis, x, block_size)
+    bounds = torch.iinfo(zero.dtype)
     levels = straight_through(levels, levels.round()) + _along(zero.float(), axis, x, block_size)
     return levels.clamp(bounds.min, bounds.max)
 

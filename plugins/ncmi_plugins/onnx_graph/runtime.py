@@ -70,10 +70,13 @@ class Runner:
     """Scores for a batch. On the first call it finds whether the graph takes any batch size, or can be made to."""
 
     def __init__(self, model: ModelProto, output_name: str | None = None, device: torch.device = CPU) -> None:
-        self.input, self.scores = ImageInput.of(model.graph), score_tensor(model.graph, output_name)
+        self.input = ImageInput.of(model.graph)
+        self.scores = score_tensor(model.graph, output_name)
         self.model = model  # the whole graph, with its batch axis freed if that proves safe
         self.batch: int | None = None  # the only batch size it takes, if there is one
-        self.device, self._fitted, self._providers = CPU, False, None
+        self.device = CPU
+        self._fitted = False
+        self._providers = None
         if device.type == "cuda" and CUDA_PROVIDER in ort.get_available_providers():
             # On a stream that torch knows of, neither side need wait for the other on the host.
             self._stream = torch.cuda.Stream(device)
@@ -102,7 +105,9 @@ class Runner:
 
     def _run_in_place(self, inputs: Tensor, row: Tensor) -> Tensor:
         """Read and write torch's own memory, so that a batch on the GPU stays there."""
-        inputs, binding, options = self.feed(inputs), self._session.io_binding(), ort.RunOptions()
+        inputs = self.feed(inputs)
+        binding = self._session.io_binding()
+        options = ort.RunOptions()
         scores = torch.empty(len(inputs), *row.shape, dtype=row.dtype, device=self.device)
         for bind, name, tensor in (
             (binding.bind_input, self.input.name, inputs),
@@ -132,7 +137,8 @@ class Runner:
     def fit_batch(self, inputs: Tensor) -> None:
         if self._fitted:
             return
-        batch, inputs = self._native_batch(inputs), inputs.cpu()
+        batch = self._native_batch(inputs)
+        inputs = inputs.cpu()
         # Different images, so that a graph which mixes them up cannot pass.
         trial = cycled(inputs, 3 * batch)
         trial = trial + (inputs.std() + 0.1) * torch.randn(trial.shape, generator=torch.Generator().manual_seed(0)) / 2
@@ -157,7 +163,8 @@ class Runner:
             except AuditError:
                 session = self._session
             if agrees(session):
-                self.model, self._session = free, session
+                self.model = free
+                self._session = session
             else:
                 self.batch = batch
         first = self._session.run(None, {self.input.name: self.feed(trial[:batch]).numpy()})[0]

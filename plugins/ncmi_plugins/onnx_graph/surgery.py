@@ -94,7 +94,8 @@ def set_constants(
     `before` are new nodes that compute constants, and so can go first.
     """
     graph = model.graph
-    users, tensors = consumers(graph), {tensor.name: tensor for tensor in graph.initializer}
+    users = consumers(graph)
+    tensors = {tensor.name: tensor for tensor in graph.initializer}
     for node, slot, value in changes:
         node.input.extend([""] * (slot + 1 - len(node.input)))
         name = node.input[slot]
@@ -140,7 +141,8 @@ def with_free_batch(model: ModelProto, batch: int) -> ModelProto:
     for value in [*real_inputs(graph), *graph.output]:
         if value.type.tensor_type.shape.dim:
             value.type.tensor_type.shape.dim[0].dim_param = "batch"
-    live, changes = data_dependent(graph), []
+    live = data_dependent(graph)
+    changes = []
     for node in graph.node:
         shape = constant(graph, node.input[1]) if node.op_type == "Reshape" and node.input[0] in live else None
         if shape is not None and len(shape) and shape[0] == batch:

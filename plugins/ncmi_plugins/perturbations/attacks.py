@@ -38,9 +38,11 @@ def pgd(
     batch: int,
 ) -> Tensor:
     """Projected gradient ascent with a shrinking step. An image drops out as soon as `fooled` confirms its break."""
-    current, active = images.clone(), torch.arange(len(images), device=images.device)
+    current = images.clone()
+    active = torch.arange(len(images), device=images.device)
     for step in range(steps):
-        size, still = epsilon * (0.1 + 0.9 * (1 - step / steps) ** 3), []
+        size = epsilon * (0.1 + 0.9 * (1 - step / steps) ** 3)
+        still = []
         for part in active.split(batch):
             direction, done = ascent(network, current[part], labels[part])
             if done.any():
@@ -63,16 +65,19 @@ def square_search(
     count, channels, height, width = images.shape
     best = (images + signs(count, channels, 1, width)).clamp(0, 1)
     logits = model(best).to(images.device)
-    loss, active = margin(logits, labels), (logits.argmax(1) == labels).nonzero()[:, 0]
+    loss = margin(logits, labels)
+    active = (logits.argmax(1) == labels).nonzero()[:, 0]
     for query in range(queries):
         if not len(active):
             break
         side = max(1, round(min(height, width) * 0.5 * 0.25 ** (query / queries)))
         top, left = (int(torch.randint(length - side + 1, (), generator=generator)) for length in (height, width))
-        window, trial = (..., slice(top, top + side), slice(left, left + side)), best[active]
+        window = (..., slice(top, top + side), slice(left, left + side))
+        trial = best[active]
         trial[window] = (images[window][active] + signs(len(active), channels, 1, 1)).clamp(0, 1)
         logits = model(trial).to(images.device)
-        new, right = margin(logits, labels[active]), logits.argmax(1) == labels[active]
+        new = margin(logits, labels[active])
+        right = logits.argmax(1) == labels[active]
         better = (new >= loss[active]) | ~right
         best[active[better]], loss[active[better]] = trial[better], new[better]
         active = active[right]

@@ -30,7 +30,8 @@ def speckles(images: Tensor, share: float, generator: torch.Generator) -> Tensor
 
 
 def blur(images: Tensor, sigma: float, _: torch.Generator) -> Tensor:
-    sigma, channels = sigma * _scale(images), images.shape[1]
+    sigma = sigma * _scale(images)
+    channels = images.shape[1]
     radius = math.ceil(3 * sigma)
     taps = (-(torch.arange(-radius, radius + 1.0, device=images.device) ** 2) / (2 * sigma**2)).softmax(0)
     images = functional.pad(images, (radius,) * 4, mode="replicate")

@@ -22,13 +22,15 @@ def _steps(quality: int) -> Tensor:
 
 
 def _quantised(planes: Tensor, steps: Tensor) -> Tensor:
-    dct, blocks = _DCT.to(planes), planes.unflatten(3, (-1, 8)).unflatten(2, (-1, 8)).transpose(3, 4)
+    dct = _DCT.to(planes)
+    blocks = planes.unflatten(3, (-1, 8)).unflatten(2, (-1, 8)).transpose(3, 4)
     blocks = dct.T @ ((dct @ blocks @ dct.T / steps).round() * steps) @ dct
     return blocks.transpose(3, 4).reshape(planes.shape)
 
 
 def jpeg(images: Tensor, quality: float) -> Tensor:
-    (height, width), (luma, chroma) = images.shape[2:], _steps(int(quality)).to(images)
+    height, width = images.shape[2:]
+    luma, chroma = _steps(int(quality)).to(images)
     planes = functional.pad(images, (0, -width % 16, 0, -height % 16), mode="replicate") - 128 / 255
     if planes.shape[1] == 1:
         planes = _quantised(planes, luma)

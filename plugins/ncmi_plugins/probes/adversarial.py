@@ -24,9 +24,11 @@ class AttackSuite:
     wrong to begin with, and infinity if it held."""
 
     def __init__(self, context: ProbeContext, steps: int) -> None:
-        self.subject, self.steps = context.subject, steps
+        self.subject = context.subject
+        self.steps = steps
         self.device = choose_device(context.settings.device)
-        self.images, self.labels = context.images.to(self.device), context.labels.to(self.device)
+        self.images = context.images.to(self.device)
+        self.labels = context.labels.to(self.device)
         self.start = torch.where(context.logits.argmax(1) == context.labels, math.inf, 0.0).to(self.device)
         self.whole = self._sees_only_whole_levels()
         self.levels = [level for level in LEVELS if level >= 1 or not self.whole]
@@ -163,7 +165,8 @@ class Adversarial:
         self.options = options
 
     def run(self, context: ProbeContext) -> ProbeResult:
-        suite, findings = AttackSuite(context, self.options.pgd_steps), []
+        suite = AttackSuite(context, self.options.pgd_steps)
+        findings = []
         right = suite.start > 0
         trouble = suite.with_gradients() if right.any() else None
         if trouble:

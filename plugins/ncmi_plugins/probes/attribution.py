@@ -22,7 +22,8 @@ def heat_maps(network: Network, images: Tensor, targets: Tensor, batch: int) -> 
     method = IntegratedGradients(lambda x: network(x).log_softmax(1))
     with torch.enable_grad():
         credit = method.attribute(images, plain, targets, n_steps=_STEPS, internal_batch_size=max(batch, len(images)))
-    heat, radius = credit.detach().abs().sum(1, keepdim=True).float(), round(min(images.shape[2:]) / 40)
+    heat = credit.detach().abs().sum(1, keepdim=True).float()
+    radius = round(min(images.shape[2:]) / 40)
     for _ in range(2):
         heat = functional.avg_pool2d(heat, 2 * radius + 1, 1, radius, count_include_pad=False)
     return heat / heat.amax((2, 3), keepdim=True).clamp(min=1e-30)
@@ -37,11 +38,15 @@ class Attribution:
     """Captum heat maps for the most diffuse classes."""
 
     def run(self, context: ProbeContext) -> ProbeResult:
-        scored, names, device = context.scored, context.subject.output_names, choose_device(context.settings.device)
+        scored = context.scored
+        names = context.subject.output_names
+        device = choose_device(context.settings.device)
         spread = {label: m.ncmi for label, m in scored.sums.per_class().items() if m.ncmi is not None}
         if not spread:
             raise Unsupported("NCMI for at least one class")
-        network, findings, galleries = None, [], []
+        network = None
+        findings = []
+        galleries = []
         try:
             network = context.subject.differentiable(device)
         except Unsupported as reason:
@@ -50,7 +55,8 @@ class Attribution:
                     level="note", title="There are no heat maps", detail=f"They need gradients, but {reason.cause}."
                 )
             )
-        diffuse, samples = sorted(spread, key=lambda label: -spread[label])[:_CLASSES], scored.samples
+        diffuse = sorted(spread, key=lambda label: -spread[label])[:_CLASSES]
+        samples = scored.samples
         for label in diffuse:
             members = np.flatnonzero(scored.labels == label)
             members, ends = (

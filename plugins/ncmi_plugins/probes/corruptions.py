@@ -15,9 +15,12 @@ _CHUNK_VALUES = 2**21
 
 def _under(context: ProbeContext, name: str, severity: int) -> tuple[Measures | None, Tensor]:
     """The measures, unless the model gives NaN, and which images it gets wrong."""
-    subject, generator = context.subject, torch.Generator().manual_seed(context.settings.seed)
-    sums, step = NCMIAccumulator(context.labels.unique().tolist()), max(1, _CHUNK_VALUES // context.images[0].numel())
-    wrong, finite = [], []
+    subject = context.subject
+    generator = torch.Generator().manual_seed(context.settings.seed)
+    sums = NCMIAccumulator(context.labels.unique().tolist())
+    step = max(1, _CHUNK_VALUES // context.images[0].numel())
+    wrong = []
+    finite = []
     for images, labels in zip(context.images.split(step), context.labels.split(step), strict=True):
         logits = subject(corrupt(images.to(subject.device), name, severity, generator))
         sums.update(logits, labels)

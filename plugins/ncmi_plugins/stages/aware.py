@@ -39,10 +39,8 @@ def train_aware(
     fit: Callable[[nn.Module, nn.Linear | None], object],
 ) -> ModelProto:
     """The float graph, with weights that suit the plan and these ranges."""
-    module, users = (
-        executor_for(source.runner, source.inputs[:4], torch.device("cpu")),
-        surgery.consumers(source.graph.graph),
-    )
+    module = executor_for(source.runner, source.inputs[:4], torch.device("cpu"))
+    users = surgery.consumers(source.graph.graph)
     for node in integer_nodes(source.graph, plan, set(ranges)):
         for name in (*node.input, *(() if node.op_type in ("Gemm", "MatMul") else node.output)):
             fused = [user.op_type for user in users[name]] in (["Relu"], ["Clip"])  # rounded once, after that

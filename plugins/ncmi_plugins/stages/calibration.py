@@ -46,7 +46,8 @@ def _useful_range(name: str, users: list[NodeProto]) -> Range:
     if len(gates) != 1:
         return -np.inf, np.inf
     settings = surgery.attributes(gates[0])
-    alpha, beta = settings.get("alpha", 0.2), settings.get("beta", 0.5)
+    alpha = settings.get("alpha", 0.2)
+    beta = settings.get("beta", 0.5)
     low, high = (-8.0, 8.0) if gates[0].op_type == "Sigmoid" else (-beta / alpha, (1 - beta) / alpha)
     if len(users) == 1:
         return low, high
@@ -58,7 +59,8 @@ def _useful_range(name: str, users: list[NodeProto]) -> Range:
 
 def _least_error(counts: np.ndarray, low: float, high: float) -> Range:
     """Minimises rounding plus clipping error. Clipping counts tenfold: large activations carry the signal."""
-    centres, shares = low + (np.arange(_BINS) + 0.5) * (high - low) / _BINS, np.geomspace(0.1, 1, 40)[:, None]
+    centres = low + (np.arange(_BINS) + 0.5) * (high - low) / _BINS
+    shares = np.geomspace(0.1, 1, 40)[:, None]
     below = ((low * shares - centres).clip(min=0) ** 2 * counts).sum(1)
     above = ((centres - high * shares).clip(min=0) ** 2 * counts).sum(1)
     rounding = ((high * shares.T - low * shares) / 255) ** 2 / 12 * counts.sum()
@@ -67,7 +69,8 @@ def _least_error(counts: np.ndarray, low: float, high: float) -> Range:
 
 
 def calibrate(runner: Runner, names: list[str], inputs: Tensor) -> Statistics:
-    statistics, users = extremes(runner, names, inputs), surgery.consumers(runner.model.graph)
+    statistics = extremes(runner, names, inputs)
+    users = surgery.consumers(runner.model.graph)
     spans = {}
     for name, (low, high) in statistics.ranges.items():
         floor, ceiling = _useful_range(name, users[name])

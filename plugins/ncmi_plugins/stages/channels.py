@@ -24,7 +24,8 @@ def with_flatten(runner: Runner, example: Tensor) -> ModelProto:
     if nodes:
         seen = next(runner.observe([name for node in nodes for name in (node.input[0], node.output[0])], example[:1]))
         for node in nodes:
-            before, after = seen[node.input[0]], seen[node.output[0]]
+            before = seen[node.input[0]]
+            after = seen[node.output[0]]
             if after.ndim == 2 and len(after) == len(before):
                 node.op_type = "Flatten"
                 del node.input[1:], node.attribute[:]
@@ -56,7 +57,8 @@ class Channels:
 
     def names(self) -> list[str]:
         """Every group but the one that holds the class scores."""
-        name_of, last = {layer: name for name, layer in self.layers.items()}, list(self.layers.values())[-1:]
+        name_of = {layer: name for name, layer in self.layers.items()}
+        last = list(self.layers.values())[-1:]
         roots = [group[0].dep.target.module for group in self._graph.get_all_groups(ignored_layers=last)]
         return sorted((name_of[root] for root in roots), key=list(self.layers).index)
 
@@ -86,7 +88,8 @@ class Channels:
         return slope
 
     def remove(self, name: str, channels: list[int]) -> None:
-        group, gone = self.group(name, sorted(channels)), {}
+        group = self.group(name, sorted(channels))
+        gone = {}
         for dependency, indices in group:
             if self._graph.is_out_channel_pruning_fn(dependency.handler):
                 gone[dependency.target.module] = set(indices)

@@ -16,7 +16,8 @@ def optimised(model: ModelProto, level: ort.GraphOptimizationLevel) -> ModelProt
     """The graph as ONNX Runtime rewrites it."""
     options = session_options()
     with tempfile.TemporaryDirectory() as folder:
-        options.graph_optimization_level, options.optimized_model_filepath = level, str(Path(folder, "model.onnx"))
+        options.graph_optimization_level = level
+        options.optimized_model_filepath = str(Path(folder, "model.onnx"))
         open_session(model, options=options)
         return onnx.load(options.optimized_model_filepath)
 

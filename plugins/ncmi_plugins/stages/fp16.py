@@ -27,7 +27,8 @@ def _computed_in_half(model: ModelProto) -> ModelProto:
 
 
 def _stored_in_half(model: ModelProto) -> ModelProto:
-    model, casts = surgery.copy(model), list[NodeProto]()
+    model = surgery.copy(model)
+    casts = list[NodeProto]()
     for tensor in model.graph.initializer:
         if (
             tensor.data_type == TensorProto.FLOAT

@@ -42,7 +42,8 @@ def narrower(width: int) -> int | None:
 
 def _taylor(channels: Channels, names: list[str], source: FloatGraph, model: Subject) -> dict[str, Tensor]:
     """What the loss would gain without each channel: the squares of first-order terms, which is Fisher information."""
-    groups, totals = {name: channels.group(name) for name in names}, dict.fromkeys(names, torch.zeros(()))
+    groups = {name: channels.group(name) for name in names}
+    totals = dict.fromkeys(names, torch.zeros(()))
     for inputs, labels in zip(source.inputs.split(_BATCH), source.labels.split(_BATCH), strict=True):
         channels.module.zero_grad()
         with torch.enable_grad():
@@ -54,9 +55,11 @@ def _taylor(channels: Channels, names: list[str], source: FloatGraph, model: Sub
 
 def _magnitude(channels: Channels, names: list[str]) -> dict[str, Tensor]:
     """The classic way: every group is thinned alike, and loses its smallest filters."""
-    importance, scores = tp.importance.GroupMagnitudeImportance(p=2), {}
+    importance = tp.importance.GroupMagnitudeImportance(p=2)
+    scores = {}
     for name in names:
-        whole, ranks = channels.first_widths[name], importance(channels.group(name)).argsort().argsort()
+        whole = channels.first_widths[name]
+        ranks = importance(channels.group(name)).argsort().argsort()
         scores[name] = (whole - len(ranks) + ranks) / whole * channels.macs_per_channel(name)
     return scores
 

@@ -38,7 +38,8 @@ class Layer:
 
 def find_layers(runner: Runner, example: Tensor) -> dict[str, Layer]:
     """The convolutions and matrix products with constant weights, by node name."""
-    graph, macs = runner.model.graph, {output: count for output, _, count in runner.layer_macs(example)}
+    graph = runner.model.graph
+    macs = {output: count for output, _, count in runner.layer_macs(example)}
     weights = {t.name: t for t in graph.initializer if t.data_type == t.FLOAT and len(t.dims) > 1}
     return {
         node.name: Layer(
@@ -58,7 +59,8 @@ def find_layers(runner: Runner, example: Tensor) -> dict[str, Layer]:
 
 def integer_nodes(model: ModelProto, plan: Plan, ranged: set[str] | None = None) -> list[NodeProto]:
     """The integer layers and the glue between them. What follows the last layer, such as a Softmax, stays in float."""
-    nodes, integer = [], set[str]()
+    nodes = []
+    integer = set[str]()
     last = max(place for place, node in enumerate(model.graph.node) if node.name in plan)
     for node in model.graph.node[: last + 1]:
         fed = node.op_type in _GLUE and integer.issuperset(node.input[:1] if node.op_type == "Clip" else node.input)
@@ -89,15 +91,19 @@ def _round_weights(model: ModelProto, layers: dict[str, Layer], plan: Plan, mean
 
     A runtime folds those two when it loads the graph. It would run a DequantizeLinear on every call.
     """
-    graph, changes, widening = model.graph, [], list[NodeProto]()
+    graph = model.graph
+    changes = []
+    widening = list[NodeProto]()
     tensors = {tensor.name: tensor for tensor in graph.initializer}
     for node in graph.node:
         if (mode := plan.get(node.name, "float")) == "float":
             continue
-        layer, weights = layers[node.name], numpy_helper.to_array(tensors[node.input[1]])
+        layer = layers[node.name]
+        weights = numpy_helper.to_array(tensors[node.input[1]])
         whole, scale = on_grid(weights, layer.axis, LEVELS[mode])
         if node.input[2:] and node.input[2] in tensors:
-            bias, settings = numpy_helper.to_array(tensors[node.input[2]]), surgery.attributes(node)
+            bias = numpy_helper.to_array(tensors[node.input[2]])
+            settings = surgery.attributes(node)
             bias = np.broadcast_to(bias.ravel(), scale.size)  # a Gemm's may be 1×N or a scalar
             if node.input[0] in means and settings.get("alpha", 1) == settings.get("beta", 1) == 1:
                 bias = bias - _drift(layer, whole * scale - weights, means[node.input[0]])
@@ -117,7 +123,8 @@ def _round_weights(model: ModelProto, layers: dict[str, Layer], plan: Plan, mean
 
 def _slim(model: ModelProto, own: set[str]) -> None:
     """The quantiser's long names, and the zero points of its biases, are a good part of a small model."""
-    graph, short = model.graph, dict[str, str]()
+    graph = model.graph
+    short = dict[str, str]()
     wide = {tensor.name for tensor in graph.initializer if tensor.data_type == tensor.INT32}
     for node in graph.node:
         if node.op_type == "DequantizeLinear" and node.input[0] in wide:

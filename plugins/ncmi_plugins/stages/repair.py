@@ -36,7 +36,8 @@ def _as_rows(layer: Any, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     """What the layer multiplies its weights with, and what it should give: a row for each place in each image."""
     if isinstance(layer, nn.Linear):
         return x.flatten(0, -2), y.flatten(0, -2)
-    kernel, window = layer.weight.shape[2:], layer.window
+    kernel = layer.weight.shape[2:]
+    window = layer.window
     x = padded(x, window_padding(x, kernel, window))
     patches = functional.unfold(x, kernel, window.get("dilations", 1), 0, window.get("strides", 1))
     return patches.transpose(1, 2).flatten(0, 1), y.movedim(1, -1).flatten(0, 2)
@@ -45,18 +46,22 @@ def _as_rows(layer: Any, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
 @torch.no_grad()
 def refit(pruned: Channels, whole: Channels, inputs: Tensor) -> None:
     """Layer by layer, find the weights with which the remaining channels best give the original's outputs."""
-    generator, changed = torch.Generator().manual_seed(0), False
+    generator = torch.Generator().manual_seed(0)
+    changed = False
     for name, layer in track(pruned.layers.items(), "Refitting", len(pruned.layers)):
         changed = changed or layer.weight.shape[1] != whole.layers[name].weight.shape[1]
         if not changed or getattr(layer, "groups", 1) > 1:
             continue
-        biased, gram, pull = layer.bias is not None, torch.zeros(()), torch.zeros(())
+        biased = layer.bias is not None
+        gram = torch.zeros(())
+        pull = torch.zeros(())
         weights = torch.cat([layer.weight.flatten(1), *([layer.bias[:, None]] if biased else [])], 1)
         for part in inputs.split(_BATCH):
             x, y = _as_rows(layer, _at(pruned.module, layer, part)[0], _at(whole.module, whole.layers[name], part)[1])
             rows = torch.randperm(len(x), generator=generator)[:_ROWS_PER_BATCH]
             x = functional.pad(x[rows], (0, int(biased)), value=1.0)
-            gram, pull = gram + x.T @ x, pull + x.T @ (y[rows][:, pruned.kept[name]] - x @ weights.T)
+            gram = gram + x.T @ x
+            pull = pull + x.T @ (y[rows][:, pruned.kept[name]] - x @ weights.T)
         # The ridge holds the weights to what they were, wherever the images say too little.
         gram.diagonal().add_(_RIDGE * gram.diagonal().mean() + 1e-8)
         weights += torch.linalg.solve(gram, pull).T
@@ -84,7 +89,8 @@ def batch_norm_lent(channels: Channels, inputs: Tensor) -> Iterator[None]:
             channels.module(part)
         for layer, seen in moments.items():
             mean, square = torch.stack(seen).mean(0)
-            length, norm = layer.weight.flatten(1).norm(dim=1).clamp(min=1e-6), nn.BatchNorm2d(len(mean))
+            length = layer.weight.flatten(1).norm(dim=1).clamp(min=1e-6)
+            norm = nn.BatchNorm2d(len(mean))
             variance = (square - mean**2).clamp(min=0) / length**2
             state = {"running_mean": (mean - layer.bias) / length, "running_var": variance}
             norm.load_state_dict(state | {"weight": length * (variance + norm.eps).sqrt(), "bias": mean})
