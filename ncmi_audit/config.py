@@ -69,6 +69,9 @@ def combine(config: dict[str, Any], flags: dict[str, Any], sources: Sequence[str
 
 
 def command_line(name: str, sources: Sequence[str], flags: dict[str, Any]) -> str:
-    texts = {key: ",".join(map(str, value)) if isinstance(value, list) else str(value) for key, value in flags.items()}
+    texts = {
+        key: ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+        for key, value in flags.items()
+    }
     pairs = ([flag(key)] if flags[key] is True else [flag(key), text] for key, text in texts.items())
     return shlex.join(["ncmi-audit", name, *sources, *(word for pair in pairs for word in pair)])

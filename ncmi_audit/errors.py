@@ -24,6 +24,15 @@ class Unsupported(AuditError):
     """A model lacks an optional capability, such as gradients. The cause says why."""
 
 
+class ClassMismatch(AuditError):
+    """The data's classes cannot be mapped to a model's outputs. `unrelated` says that they are plainly other classes,
+    and not the model's own under wrong names or in a wrong order."""
+
+    def __init__(self, cause: str, remedy: str, unrelated: bool) -> None:
+        super().__init__(cause, remedy + " To train it on these classes, use `ncmi-audit finetune`." * unrelated)
+        self.unrelated = unrelated
+
+
 class Diverged(AuditError):
     """Training broke down."""
 

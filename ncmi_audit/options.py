@@ -4,8 +4,8 @@ Each field of an `Options` class is at once a flag, a key of ncmi-audit.toml and
 """
 
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
 
@@ -93,6 +93,10 @@ class Options(BaseModel):
         """For a probe's options: the limits that they set on its scores."""
         return []
 
+    def alternatives(self) -> list[dict[str, Any]]:
+        """For a loss's options: other values worth trying, for those that were not stated."""
+        return []
+
 
 class Preparation(Options):
     """How images reach a model and what its outputs mean. A model file may state these, so none can run code."""
@@ -135,11 +139,12 @@ class TrainOptions(Options):
     distil: Literal["classic", "ttm"] = option("Soften both models, or only the teacher.", default="classic")
     distil_temperature: Positive | None = option("[default: 4; 1 where a model teaches its own fine-tune]", "T")
     distil_weight: Weight | None = option("The distillation term's weight; 0 turns it off. [default: 1]", "X")
-    epochs: Positive | None = option("Passes over the training images. [default: 60 from scratch, else by steps]", "N")
+    epochs: Positive | None = option("Passes over the training images. [default: by the kind of training]", "N")
     lr: Positive | None = option("The peak learning rate. [default: by the kind of model]", "X")
-    weight_decay: Weight | None = option("Weight decay. [default: 5e-4 from scratch, else 0]", "X")
+    optimizer: Literal["sgd", "adamw"] | None = option("[default: by the kind of model and of training]")
+    weight_decay: Weight | None = option("Weight decay. [default: by the kind of training]", "X")
     train_batch_size: Annotated[int, Field(ge=2)] | None = option(
-        "Images per step, over all processes. [default: 64]", "N"
+        "Images per step, over all processes. [default: 64; 32 for new classes]", "N"
     )
     augment: Names | None = option("Augmentations. [default: those that suit the data]", "none|shift,zoom,flip")
     precision: Literal["auto", "fp32", "mixed"] = option("In training; auto is mixed on CUDA.", default="auto")
@@ -155,6 +160,7 @@ class Preset:
     options: type[Options] = Options
     takes_model: bool = True
     without: tuple[str, ...] = ("stages",)  # the core's settings that are not among its flags
+    mends: Mapping[str, str] = field(default_factory=dict)  # by a finding's topic, the flags with which it is mended
 
 
 AnyOptions = TypeVar("AnyOptions", bound=Options)

@@ -1,6 +1,6 @@
 """Handing each chosen plugin its own options, and noticing a flag that none of them took."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from ncmi_audit import registry
@@ -14,6 +14,10 @@ class PluginOptions:
         self._values = settings.plugin_values()
         self._flags = {name: value for name, value in self._values.items() if settings.origin(name) == "flags"}
         self.used: dict[str, Any] = {}  # the values that some plugin took, as JSON
+
+    def suggest(self, values: Mapping[str, Any]) -> None:
+        """Values for options that the user has not stated."""
+        self._values = {**values, **self._values}
 
     def parse(self, kind: type[Options], table: dict[str, Any] | None = None, use: bool = True) -> Options:
         """Flags win over the plugin's own `table`, and that over the rest of the config."""

@@ -29,6 +29,7 @@ class Finding(Part):
     title: str
     detail: str = ""
     action: str = ""
+    topic: str = ""  # if a command mends such findings, it is added to the action
 
 
 class Table(Part):

@@ -12,7 +12,9 @@ from ncmi_audit.data.user_code import import_function
 from ncmi_audit.devices import choose_device, cores, out_of_memory
 from ncmi_audit.jobs.workspace import claim, default_folder, open_workspace
 from ncmi_audit.measures.accumulator import NCMIAccumulator, measure
+from ncmi_audit.measures.calibration import fit_temperature
 from ncmi_audit.measures.divergence import divergence
+from ncmi_audit.measures.statistics import standard_error
 from ncmi_audit.progress import say, track
 from ncmi_audit.subject import metadata
 from ncmi_audit.training.cmic import Centroids, CMICLoss
@@ -32,6 +34,7 @@ __all__ = [
     "cores",
     "default_folder",
     "divergence",
+    "fit_temperature",
     "import_function",
     "measure",
     "metadata",
@@ -45,6 +48,7 @@ __all__ = [
     "say",
     "spelled_like",
     "split_name",
+    "standard_error",
     "subfolders",
     "thumbnail",
     "track",

@@ -72,6 +72,7 @@ def _calibration(scores: SplitScores) -> Iterator[Finding]:
             f"error falls from {error:.1%} to {fitted:.1%} here, and no prediction changes."
             if mends
             else "Do not read its outputs as probabilities.",
+            topic="calibration" if mends else "",
         )
 
 

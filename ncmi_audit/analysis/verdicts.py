@@ -8,6 +8,7 @@ from ncmi_audit.record import Audit, Comparison, ModelRecord, SplitScores, Verdi
 from ncmi_audit.scoring.scorer import Scored
 
 Tone = Literal["good", "neutral", "bad"]
+_HOW = ("less accurate than", "not measurably different from", "more accurate than")
 _FASTER = 1.1  # less than this is within the noise of timing
 
 
@@ -34,7 +35,7 @@ def _field(audit: Audit) -> Verdict:
     accuracy = {model.name: 1 - model.splits[audit.sign_off].error for model in audit.models}
     if len(pairs) == 1:
         model, paired = pairs[0]
-        how = ("less accurate than", "not measurably different from", "more accurate than")[paired.direction + 1]
+        how = _HOW[paired.direction + 1]
         return Verdict(
             tone="neutral",
             headline=f"{model.name} is {how} {first.name}.",
@@ -144,7 +145,10 @@ def _improved(audit: Audit, scored: list[Scored]) -> Verdict:
     else:
         headline = f"{new} makes no clear gain, and costs no measurable accuracy."
     detail = [_top1(first, model, audit.sign_off), *(stage.summary for stage in audit.stages if stage.summary)]
-    detail += [*_rescaling(before, after), *_against_control(audit, scored)]
+    detail += [
+        *(_rescaling(before, after) if audit.training and not paired.direction else ()),
+        *_against_control(audit, scored),
+    ]
     return Verdict(tone=tone, headline=headline, detail=detail)
 
 
@@ -170,22 +174,41 @@ def _refusal(audit: Audit) -> str:
     return f"Do not ship {model.name}: {reason}."
 
 
-def conclude(audit: Audit, scored: list[Scored]) -> Verdict:
-    """`scored` holds each model's outputs on the sign-off split. The tone is bad exactly when a gate failed."""
+def _student(audit: Audit) -> Verdict:
+    (teacher,) = audit.with_role("original")
+    (student,) = audit.with_role("result")
+    assert student.comparison
+    how = _HOW[student.comparison.direction + 1]
+    detail = [_top1(teacher, student, audit.sign_off), *_cost(teacher, student)]
+    return Verdict(tone="neutral", headline=f"{student.name} is {how} its teacher, {teacher.name}.", detail=detail)
+
+
+def _with_aims(verdict: Verdict, aims: list[Verdict], keep_headline: bool) -> Verdict:
+    """The last stage with a headline of its own has the last word."""
+    leader = None if keep_headline else next((aim for aim in reversed(aims) if aim.headline), None)
+    lines = [line for aim in aims for line in ([] if aim is leader else [aim.headline]) + aim.detail if line]
+    first, *rest = verdict.detail
+    return (leader or verdict).model_copy(update={"detail": [first, *lines, *rest]})
+
+
+def conclude(audit: Audit, scored: list[Scored], aims: list[Verdict | None]) -> Verdict:
+    """`scored` holds each model's outputs on the sign-off split, and `aims` what each stage says of the result.
+
+    The tone is bad exactly when a gate failed.
+    """
     made = any(model.parent for model in audit.models)
-    if made and audit.compression:
-        verdict = _compressed(audit)
-    elif made:
-        verdict = _improved(audit, scored)
-    elif not audit.with_role("original"):
-        verdict = _alone(audit)
+    if made:
+        verdict = _compressed(audit) if audit.compression else _improved(audit, scored)
+        verdict = _with_aims(verdict, list(filter(None, aims)), bool(audit.compression) or not audit.passed)
+    elif audit.stages or len(audit.models) == 1:
+        verdict = _student(audit) if audit.with_role("original") else _alone(audit)
         verdict.detail += _against_control(audit, scored)
     else:
         verdict = _field(audit)
     if not audit.passed:
         facts = [] if made else [verdict.headline]
         return Verdict(tone="bad", headline=_refusal(audit), detail=facts + verdict.detail)
-    if any(finding.level == "problem" for _, finding in audit.attention()):
+    if verdict.tone == "bad" or any(finding.level == "problem" for _, finding in audit.attention()):
         verdict.tone = "neutral"
     if audit.gates and not audit.stages:
         verdict.headline = f"Every gate passed. {verdict.headline}"

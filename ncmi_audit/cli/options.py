@@ -41,10 +41,14 @@ def _option(name: str, field: FieldInfo) -> click.Option:
 
 def _sections(preset: Preset) -> dict[str, list[click.Option]]:
     """Each flag once, under the first that declares it. The training flags are shared, and stand together."""
+    stages = [
+        options for (kind, name), options in registry.all_options().items() if kind == "stages" and preset.offers(name)
+    ]
+    trains = any(issubclass(options, TrainOptions) for options in stages)
     plugins = {
         f"{_SINGULAR[kind]} {name}": options
         for (kind, name), options in registry.all_options().items()
-        if kind != "commands" and (kind != "stages" or preset.offers(name))
+        if kind != "commands" and (kind != "losses" or trains) and (kind != "stages" or preset.offers(name))
     }
     groups: dict[str, type[Options]] = {
         "This command": preset.options,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Literal, Protocol
@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from ncmi_audit.contracts.models import Trainable
 from ncmi_audit.contracts.subjects import Subject
-from ncmi_audit.options import TrainOptions
-from ncmi_audit.record import Exhibits, Finding, TrainingRecord
+from ncmi_audit.options import Options, TrainOptions
+from ncmi_audit.record import Audit, Exhibits, Finding, TrainingRecord, Verdict
 
 if TYPE_CHECKING:  # only to spare the import
     from onnx import ModelProto
@@ -55,6 +55,7 @@ class TrainConfig:
     pretrained: bool = True  # false for fresh weights, whose outputs say nothing yet
     teacher_temperature: float | None = None  # at which the original teaches, if it is to
     transforms: Sequence[BatchTransform] = ()
+    trial: bool = False  # a short run to compare settings: it never sees the selection images, and is not reported
 
 
 @dataclass(eq=False)
@@ -92,6 +93,12 @@ class StageContext(Protocol):
     goal: Literal["size", "latency"]
     limit: float  # the part of --max-drop that this stage may spend, as a fraction
     can_train: bool  # there are training images
+    new_classes: bool  # an earlier stage has given the model other classes than it was trained on
+    loss_options: Options | None  # those of the loss that the stage's options name
+
+    @property
+    def can_select(self) -> bool:
+        """There are enough images to spare for a search among settings."""
 
     @property
     def original(self) -> Subject | None:
@@ -103,6 +110,12 @@ class StageContext(Protocol):
     def selection(self) -> Sample:
         """Images that no training has seen or will see, for choosing rates and the like."""
 
+    def training(self, most: int, trial: bool = False) -> Iterator[Sample]:
+        """Up to `most` training images from every class, in batches. For a `trial`, without the selection images."""
+
+    def subject(self, model: Trainable | ModelProto) -> Subject:
+        """Something that the stage has made, ready to run."""
+
     def evaluate(self, model: Candidate | Trainable | ModelProto, images: int | None = None) -> Degradation:
         """On the calibration images, or on that many of them. A trained candidate is run on the selection split."""
 
@@ -113,6 +126,7 @@ class StageContext(Protocol):
         head: nn.Linear | None,
         config: TrainConfig,
         options: TrainOptions,
+        loss_options: Options | None = None,
     ) -> TrainingRecord:
         """Train `module`, which takes the model's own input, in place. Raises `Diverged` if training breaks down."""
 
@@ -138,6 +152,9 @@ class Stage:
     needs_training = False  # it cannot work without training images
     needs_selection = False  # it will ask for the selection split, which is then set aside before any training
     fresh = False  # it starts from the fresh weights of --arch, and so comes first
+    replaces_classes = False  # it gives a trained model the data's classes, and so comes first
+    for_other_classes: tuple[str, ...] = ()  # the stages to put before it if the data's classes are not the model's
+    suggests: Mapping[str, Any] = MappingProxyType({})  # other plugins' options, where the user gives none
     has_control = False  # it will yield a control
     label = ""  # in the result's file name, if not the stage's own name
     advice: Mapping[str, str] = MappingProxyType({})  # by gate: what to change if that gate fails
@@ -151,3 +168,7 @@ class Stage:
     def apply(self, model: Subject, context: StageContext) -> Iterable[Candidate]:
         """Yield each candidate as soon as it is made: it then survives a later failure of this stage."""
         raise NotImplementedError
+
+    def verdict(self, audit: Audit) -> Verdict | None:
+        """What the finished audit shows of this stage's aim. With no headline, it only adds lines."""
+        return None

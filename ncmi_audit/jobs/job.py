@@ -78,6 +78,8 @@ class Job:
     tuning: list[StageRecord] = field(default_factory=list)
     compression: list[StageRecord] = field(default_factory=list)
     checkpoints: list[Path] = field(default_factory=list)
+    teachers: dict[str, Subject] = field(default_factory=dict)  # by source
+    new_classes: bool = False
     accuracy_spent: bool = False  # a stage that may cost accuracy has run
     may_loosen: bool = False  # a loss aimed at a higher NCMI
 
@@ -116,13 +118,13 @@ class Job:
     def as_onnx(self, subject: Subject, device: torch.device | None = None) -> Subject:
         return self.derive(subject, subject.model.to_onnx(subject.example), device)
 
-    def _splits(self, first: Split | None = None) -> list[Split]:
+    def splits(self, first: Split | None = None) -> list[Split]:
         return [split for split in (first, *self.images.splits.values(), self.images.train) if split is not None]
 
-    def _agreed(self, models: list[Model], resolve: Callable[[], list[Subject]]) -> list[Subject]:
+    def agreed(self, models: list[Model], resolve: Callable[[], list[Subject]]) -> list[Subject]:
         """The leader resolves the models for all ranks, each of which keeps its own copies of them."""
         blanks = self.ranks.decide(lambda: [replace(subject, model=None) for subject in resolve()])  # type: ignore[arg-type]
-        subjects = [replace(s, model=model, name=model_name(s.entry)) for s, model in zip(blanks, models, strict=True)]
+        subjects = [replace(s, model=model, name=model_name(s.entry)) for s, model in zip(blanks, models, strict=False)]
         for subject in subjects:
             if self.settings.device == "cuda" and subject.takes_images and subject.device.type != "cuda":
                 raise AuditError(
@@ -134,16 +136,16 @@ class Job:
 
     def adopt(self, models: list[Model], entries: list[ModelEntry], on: Split | None = None) -> list[Subject]:
         """Resolve models on the sign-off split, or `on` another."""
-        return self._agreed(models, lambda: resolve_all(models, entries, self._splits(on), self.settings))
+        return self.agreed(models, lambda: resolve_all(models, entries, self.splits(on), self.settings))
 
     def load(self, entry: ModelEntry, on: Split | None = None, live: object = None) -> Subject:
         return self.adopt([self.open_model(entry, live)], [entry], on)[0]
 
     def load_written(self, entry: ModelEntry, parents: list[Subject]) -> Subject:
         model = self.open_model(entry)
-        return self._agreed(
-            [model], lambda: [resolve(model, entry, self._splits(), self.settings, parents, ours=True)]
-        )[0]
+        return self.agreed([model], lambda: [resolve(model, entry, self.splits(), self.settings, parents, ours=True)])[
+            0
+        ]
 
 
 def _check_outside_data(outputs: list[Path], settings: Settings) -> None:

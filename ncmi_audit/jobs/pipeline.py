@@ -9,6 +9,7 @@ from ncmi_audit.jobs.job import Job
 from ncmi_audit.jobs.sign_off import Lineup, Outcome, sign_off
 from ncmi_audit.jobs.stage_context import Context
 from ncmi_audit.jobs.steps import Step
+from ncmi_audit.jobs.train import teacher_subject
 from ncmi_audit.jobs.written import Files
 from ncmi_audit.record import Finding
 from ncmi_audit.subject.subject import Subject
@@ -51,12 +52,15 @@ def run_pipeline(job: Job, steps: list[Step], model: Subject) -> Outcome | None:
         with _naming(step, model):
             step.stage.check(model)
     files = Files(job, steps, model)
-    lineup = Lineup(original=None if steps[0].stage.fresh else model, stages=[step.stage for step in steps])
+    lineup = Lineup(original=None if steps[0].makes_the_baseline else model, stages=[step.stage for step in steps])
+    if steps[0].stage.fresh and (options := steps[0].teacher_options):
+        lineup.teacher = teacher_subject(job, options)
+        lineup.teacher.labels(job.images.audited)  # a class that it lacks is refused now, not after the training
     chosen = None
     for step in steps:
         try:
             with _naming(step, model):
-                if chosen and not lineup.original and step.stage.max_drop is not None:
+                if chosen and not lineup.original and (not lineup.teacher or step.stage.max_drop is not None):
                     lineup.original = files.write(chosen, model, "original", None)
                 if step.stage.compresses:
                     model = job.as_onnx(model)

@@ -22,6 +22,7 @@ from ncmi_audit.devices import describe_device
 from ncmi_audit.errors import AuditError
 from ncmi_audit.files import replacing
 from ncmi_audit.jobs.job import Job
+from ncmi_audit.jobs.remedies import add_commands
 from ncmi_audit.jobs.samples_csv import write_samples
 from ncmi_audit.jobs.workspace import PAGE, RECORD, SAMPLES
 from ncmi_audit.record import Audit, FileRecord, Gate, ModelRecord, Role
@@ -54,6 +55,7 @@ class Lineup:
 
     original: Subject | None
     control: Subject | None = None
+    teacher: Subject | None = None  # the baseline of a model from fresh weights, where it has no other
     results: list[Subject] = field(default_factory=list)
     stages: list[Stage] = field(default_factory=list)
     float_graph: Subject | None = None  # the model as the first compression got it
@@ -61,7 +63,10 @@ class Lineup:
 
     def roles(self) -> dict[Subject, Role]:
         """In the record's order. The first is the baseline."""
-        named: list[tuple[Subject | None, Role]] = [(self.original, "original"), (self.control, "control")]
+        named: list[tuple[Subject | None, Role]] = [
+            (self.original or self.teacher, "original"),
+            (self.control, "control"),
+        ]
         return {subject: role for subject, role in named if subject} | dict.fromkeys(self.results, "result")
 
 
@@ -216,9 +221,10 @@ def sign_off(job: Job, lineup: Lineup) -> Outcome | None:
         tuning=job.tuning,
         compression=job.compression,
     )
-    audit.verdict = conclude(audit, scored)
+    audit.verdict = conclude(audit, scored, [stage.verdict(audit) for stage in lineup.stages[: len(audit.stages)]])
     workspace.claim_name()
     leaving = _deliver(job, audit)
+    add_commands(audit, job.request)
     parts = [
         (name, each, probes if name == images.sign_off else None)
         for by_split, probes in zip(outputs, probed, strict=True)

@@ -1,6 +1,8 @@
 """The images that a job may learn from or choose on. None of them, and no copy of one, is in the sign-off split."""
 
 import hashlib
+from collections.abc import Collection
+from functools import cached_property
 
 import numpy as np
 
@@ -15,6 +17,7 @@ from ncmi_audit.jobs.images import Images
 from ncmi_audit.progress import say
 
 _SELECTION = 1000  # images, at most
+_FEWEST_FOR_A_SEARCH = 50
 
 
 class SpareImages:
@@ -24,6 +27,8 @@ class SpareImages:
         self._calibration: Split | None = None
         self._selection: Split | None = None
         self._clean: dict[Split, Pixels] = {}
+        self._held_back: set[str] = set()  # the training images that serve for selection
+        self.selection_reserved = False  # a stage will need it after training is over
         self.weights_saw_training = True
         self.training_digest = ""  # of the training pixels
 
@@ -86,6 +91,7 @@ class SpareImages:
             self._calibration = self._set_aside(self._settings.calibration_samples, "calibration", "Give --train too.")
         return self._calibration
 
+    @cached_property
     def _validation_split(self) -> Split | None:
         """Where the sign-off is on a test split."""
         images = self._images
@@ -100,16 +106,36 @@ class SpareImages:
         """A validation split; else training images that the weights have never seen; else a part of --data."""
         images = self._images
         if self._selection is None:
-            self._selection = self._validation_split()
+            self._selection = self._validation_split
         if self._selection is None and images.train is not None and not self.weights_saw_training:
-            self._selection, images.train = self._divide(images.train, _SELECTION, "selection", "Add training images.")
+            self._selection, _ = self._divide(images.train, _SELECTION, "selection", "Add training images.")
+            self._held_back = set(self._selection.ids)
         if self._selection is None:
             self._selection = self._set_aside(_SELECTION, "selection", "Sign off on a test split, with val beside it.")
         return self._selection
 
-    def training(self, geometry: Geometry, most: int | None) -> Pixels:
+    def can_select(self) -> bool:
+        """A search is worth its images only if they can tell settings apart. The sign-off's are the dearest."""
+        images = self._images
+        if (known := self._selection or self._validation_split) is not None:
+            return len(known) >= _FEWEST_FOR_A_SEARCH
+        if images.train is not None and not self.weights_saw_training:
+            return len(images.train) // 5 >= _FEWEST_FOR_A_SEARCH
+        return len(images.audited) // 5 >= 2 * _FEWEST_FOR_A_SEARCH
+
+    def training(self, geometry: Geometry, most: int | None, trial: bool) -> Pixels:
+        """Once the settings are chosen, training images that served for selection are trained on again."""
+        hold_back = trial or self.selection_reserved
+        if trial:
+            self.selection_source()
+        held_back = self._held_back if hold_back else set()
+        return self._unseen(self.training_source(), "the training images", geometry, most, held_back)
+
+    def mark_trained(self) -> None:
         self.weights_saw_training = True
-        return self._unseen(self.training_source(), "the training images", geometry, most)
+        if self._held_back and not self.selection_reserved:
+            self._selection = None
+            self._held_back = set()
 
     def calibration(self, geometry: Geometry) -> Pixels:
         return self._unseen(
@@ -119,12 +145,16 @@ class SpareImages:
     def selection(self, geometry: Geometry) -> Pixels:
         return self._unseen(self.selection_source(), "the selection images", geometry, _SELECTION)
 
-    def _unseen(self, source: Split, name: str, geometry: Geometry, most: int | None) -> Pixels:
+    def _unseen(
+        self, source: Split, name: str, geometry: Geometry, most: int | None, but: Collection[str] = ()
+    ) -> Pixels:
         """Up to `most` of `source`, from every class that there is room for, and none a copy of an audited image."""
         if source not in self._clean:
             keep = most is None or len(source) <= 2 * most
             self._clean[source] = self._without_copies(LenientPixels(source, geometry, keep))
         pixels = self._clean[source]
+        if but:
+            pixels = pixels.take(np.flatnonzero([image not in but for image in pixels.split.ids]))
         if most is not None and most < len(pixels.split):
             pixels = pixels.take(covering_subset(pixels.split.labels, most, self._settings.seed))
         split = self._images.readable(name, pixels.split)

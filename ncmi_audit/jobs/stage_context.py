@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 from torch import nn
 
 from ncmi_audit.analysis.candidates import CandidateEvaluator, Evaluated, choose, exhibits
 from ncmi_audit.contracts import Candidate, Degradation, Sample, Trainable, TrainConfig
-from ncmi_audit.data.pixels import Pixels
+from ncmi_audit.data.pixels import Pixels, batched
 from ncmi_audit.jobs.job import Job
 from ncmi_audit.jobs.steps import Step
 from ncmi_audit.jobs.train import train_module
-from ncmi_audit.options import TrainOptions
+from ncmi_audit.options import Options, TrainOptions
 from ncmi_audit.record import Exhibits, Finding, StageRecord, TrainingRecord
 from ncmi_audit.subject.subject import Subject
 from ncmi_audit.timing import latencies
@@ -33,6 +35,8 @@ class Context:
         self._evaluators: dict[bool, CandidateEvaluator] = {}
         self._known: dict[tuple[Candidate, bool], Degradation] = {}
         self.original = original
+        self.new_classes = job.new_classes
+        self.loss_options = step.loss_options
         self.goal = job.settings.goal
         self.can_train = job.images.train is not None
         # An earlier stage that may cost accuracy has spent part of the limit already.
@@ -55,13 +59,35 @@ class Context:
     def selection(self) -> Sample:
         return self._selection
 
+    @property
+    def can_select(self) -> bool:
+        return self._job.spare.can_select()
+
+    def training(self, most: int, trial: bool = False) -> Iterator[Sample]:
+        pixels = self._job.spare.training(self._model.recipe.geometry, most, trial)
+        labels = torch.from_numpy(self._model.labels(pixels.split))
+        parts = batched(np.arange(len(labels)), self._model.batch_size)
+        for indices, images in zip(parts, pixels.stream(parts), strict=True):
+            yield Sample(images, labels[indices])
+
+    def subject(self, model: Trainable | ModelProto) -> Subject:
+        return self._job.derive(self._model, model)
+
     def report(self, finding: Finding) -> None:
         self._job.findings.append(finding)
 
     def fit(
-        self, name: str, module: nn.Module, head: nn.Linear | None, config: TrainConfig, options: TrainOptions
+        self,
+        name: str,
+        module: nn.Module,
+        head: nn.Linear | None,
+        config: TrainConfig,
+        options: TrainOptions,
+        loss_options: Options | None = None,
     ) -> TrainingRecord:
-        return train_module(self._job, self._step, self._model, self.original, name, module, head, config, options)
+        return train_module(
+            self._job, self._step, self._model, self.original, name, module, head, config, options, loss_options
+        )
 
     def _evaluator(self, on_selection: bool) -> CandidateEvaluator:
         if on_selection not in self._evaluators:
@@ -119,5 +145,6 @@ class Context:
             galleries=chosen.exhibits.galleries,
         )
         (job.compression if stage.compresses else job.tuning).append(record)
+        job.new_classes |= stage.replaces_classes
         job.accuracy_spent |= stage.max_drop is not None
         return chosen

@@ -17,6 +17,16 @@ class Step:
     loss: str | None  # the loss that its options name
     loss_options: Options | None
 
+    @property
+    def makes_the_baseline(self) -> bool:
+        """What it starts from cannot be scored on the data, so later stages are held against its result."""
+        return self.stage.fresh or self.stage.replaces_classes
+
+    @property
+    def teacher_options(self) -> TrainOptions | None:
+        options = self.stage.options
+        return options if isinstance(options, TrainOptions) and options.teacher else None
+
 
 def _step(entry: StageEntry, plugins: PluginOptions) -> Step:
     table = entry.model_extra or {}
@@ -47,6 +57,8 @@ def build_steps(entries: list[StageEntry], plugins: PluginOptions) -> list[Step]
         if step.stage.final:
             raise AuditError(f"No stage can work on the result of {step.name}.", "Put it last.")
     for step in steps[1:]:
-        if step.stage.fresh:
-            raise AuditError(f"{step.name} starts from fresh weights.", "Put it first.")
+        if step.makes_the_baseline:
+            raise AuditError(f"{step.name} does not build on the stages before it.", "Put it first.")
+    for step in steps:
+        plugins.suggest(step.stage.suggests)
     return steps

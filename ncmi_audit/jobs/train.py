@@ -8,12 +8,11 @@ from torch import nn
 
 from ncmi_audit import registry
 from ncmi_audit.contracts import TrainConfig
-from ncmi_audit.data.pixels import Pixels
 from ncmi_audit.errors import AuditError, listing
 from ncmi_audit.jobs.job import Job
 from ncmi_audit.jobs.sign_off import file_record
 from ncmi_audit.jobs.steps import Step
-from ncmi_audit.options import TrainOptions
+from ncmi_audit.options import Options, TrainOptions
 from ncmi_audit.record import TrainingRecord
 from ncmi_audit.subject.subject import Subject
 from ncmi_audit.training.checkpoint import Checkpoint
@@ -24,12 +23,20 @@ from ncmi_audit.training.setup import TrainingTask, autocast_for, overridden, tr
 _TEMPERATURE = 4.0
 
 
-def _load_teacher(job: Job, student: Subject, pixels: Pixels, options: TrainOptions) -> Teacher:
-    teacher = job.load(job.settings.teacher_entry(options), on=pixels.split)
-    if not teacher.takes_images:
+def teacher_subject(job: Job, options: TrainOptions) -> Subject:
+    """Its preprocessing is worked out on the training images, once for the whole job."""
+    entry = job.settings.teacher_entry(options)
+    if entry.source not in job.teachers:
+        job.teachers[entry.source] = job.load(entry, on=job.spare.training_source())
+    if not job.teachers[entry.source].takes_images:
         raise AuditError(
             "Saved logits cannot teach: a teacher must see the augmented images.", "Give the model itself."
         )
+    return job.teachers[entry.source]
+
+
+def _load_teacher(job: Job, student: Subject, options: TrainOptions) -> Teacher:
+    teacher = teacher_subject(job, options)
     theirs = teacher.class_map.outputs
     order = {output: theirs.get(name, -1) for name, output in student.class_map.outputs.items()}
     if teacher.outputs == student.outputs and all(output == other for output, other in order.items()):
@@ -73,18 +80,21 @@ def train_module(
     head: nn.Linear | None,
     config: TrainConfig,
     options: TrainOptions,
+    loss_options: Options | None,
 ) -> TrainingRecord:
     config = overridden(config, options)
     # With a budget in steps, a run sees only so many images of a huge set, and no more need be kept.
-    pixels = job.spare.training(student.recipe.geometry, config.steps and config.steps * config.batch_size)
+    pixels = job.spare.training(
+        student.recipe.geometry, config.steps and config.steps * config.batch_size, config.trial
+    )
     spreads = bool(step.loss and getattr(registry.load("losses", step.loss), "spreads_outputs", False))
     job.may_loosen |= spreads
     distillation = None
     if options.distil_weight != 0 and options.teacher:
-        distillation = _distillation(_load_teacher(job, student, pixels, options), _TEMPERATURE, options)
+        distillation = _distillation(_load_teacher(job, student, options), _TEMPERATURE, options)
     elif options.distil_weight != 0 and original and config.teacher_temperature and not spreads:
         distillation = _distillation(Teacher(original), config.teacher_temperature, options)
-    loss_options = step.loss_options
+    loss_options = loss_options or step.loss_options
     if options.loss != step.loss:  # such as a control's
         declared = registry.options("losses", options.loss) if options.loss else None
         loss_options = declared() if declared else None
@@ -92,5 +102,8 @@ def train_module(
     run = Run(name, job.settings.seed, job.device, autocast, job.ranks, resume=job.settings.resume)
     task = TrainingTask(student, pixels, config, options, loss_options, distillation, run)
     run.checkpoint = _checkpoint(job, module, task)
-    job.training.append(train(module, head, task))
-    return job.training[-1]
+    record = train(module, head, task)
+    if not config.trial:
+        job.training.append(record)
+        job.spare.mark_trained()
+    return record

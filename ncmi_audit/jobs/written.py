@@ -42,6 +42,10 @@ def _suffixes(job: Job, steps: list[Step], model: Subject) -> tuple[str, ...]:
     return copy.suffixes
 
 
+def _stem(model: Subject, steps: list[Step]) -> str:
+    return re.sub(r"[/:\\]", "-", "-".join([model.name, *(step.stage.label or step.name for step in steps)]))
+
+
 class Files:
     """Built before the work, so that a place that is not safe to write is refused then."""
 
@@ -54,16 +58,16 @@ class Files:
             raise AuditError(
                 f"This model cannot be written as {output.name}.", f"End --output with one of: {listing(suffixes)}."
             )
-        stem = re.sub(r"[/:\\]", "-", "-".join([model.name, *(step.stage.label or step.name for step in steps)]))
-        name = Path(output.name if output else stem + suffixes[0])
+        name = Path(output.name if output else _stem(model, steps) + suffixes[0])
         folder = job.workspace.folder
         # A model that fails its gate stays in the report's folder, and must not land on --output there.
         is_output = output and output.resolve() == (folder / name).resolve()
         self._names: dict[Role, Path] = {"result": name.with_stem(f"{name.stem}-candidate") if is_output else name}
         if any(step.stage.has_control for step in steps):
             self._names["control"] = name.with_stem(f"{name.stem}-control")
-        if steps[0].stage.fresh and len(steps) > 1:
-            self._names["original"] = name.with_stem(f"{name.stem}-original")
+        if steps[0].makes_the_baseline and len(steps) > 1:
+            first = name.with_stem(_stem(model, steps[:1]))
+            self._names["original"] = name.with_stem(f"{name.stem}-original") if first == name else first
         protect(job.inputs, [*(folder / each for each in self._names.values()), *filter(None, [output])])
         if output and job.ranks.leads:
             check_replaceable(output, job.settings.force)

@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 
 from ncmi_audit.data.tables import name_key, whole_number
-from ncmi_audit.errors import AuditError, listing
+from ncmi_audit.errors import AuditError, ClassMismatch, listing
 from ncmi_audit.record import ClassMap
 
 REMEDY = "Pass --classes FILE with one class name a line, in the order of the model's outputs."
@@ -125,20 +125,22 @@ def class_maps(
     numbered = any(all(whole_number(name) is not None for name in side) for side in (present, names or ["-"]))
     if names and informative(names) and not (numbered or (wordnet and outputs >= 1000)):
         strays = [name for name in present if name not in matched] or present
-        raise AuditError(
+        raise ClassMismatch(
             f"These classes do not each match one class name from {origin}: {listing(strays)}. "
             f"The names are {listing(names)}.",
             "Rename them, or pass --classes FILE with the data's names in the order of the model's outputs.",
+            unrelated=len(present) != outputs or 2 * len(matched) < len(present),
         )
     maps = usable(_by_imagenet(classes, outputs)) if wordnet else []
     if not maps:
         orders = _by_order(classes, outputs, ordered) + _by_order(present, outputs, ordered)
         maps = usable(_by_number(classes, outputs) + orders) or usable(_by_imagenet(classes, outputs))
     if not maps:
-        raise AuditError(
+        raise ClassMismatch(
             f"The data has {len(classes):,} classes ({listing(classes, 5)}), but the model has {outputs:,} outputs, "
             "and nothing says which output is which class.",
             REMEDY,
+            unrelated=True,
         )
     return maps
 

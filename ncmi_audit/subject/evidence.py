@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ncmi_audit.errors import AuditError, listing
+from ncmi_audit.errors import AuditError, ClassMismatch, listing
 from ncmi_audit.record import Finding
 from ncmi_audit.subject.class_maps import REMEDY
 from ncmi_audit.subject.recipe import Recipe, as_flags
@@ -32,11 +32,12 @@ def _refuse_permutation(
         return
     names = {index: name for name, index in trials.maps[chosen.mapping].outputs.items()}
     moves = [f"{names[label]} → output {output}" for label, output in mapping.items() if label != output]
-    raise AuditError(
+    raise ClassMismatch(
         f"The classes seem to be in another order in {chosen.subject.entry.source}. With "
         f"{trials.maps[chosen.mapping].method}, {actual:.0%} of images are right, but the predictions follow a "
         f"permutation of the labels, under which {fitted:.0%} are: {listing(moves, 30)}.",
         REMEDY,
+        unrelated=2 * classes <= chosen.subject.outputs,
     )
 
 
@@ -77,12 +78,13 @@ def choose(trials: Trials, subjects: list[Subject], stated: bool, ordered: bool)
         rivals = [r for r in rivals if trials.correct(r, FIRST).mean() >= trials.correct(chosen, FIRST).mean()]
     _refuse_permutation(trials, chosen, rivals, lost, stated)
     if lost and not stated:
-        raise AuditError(
+        raise ClassMismatch(
             f"{chosen.subject.entry.source} is near chance on this data under each of {len(subjects)} usual ways of "
             f"preprocessing (at best {1 - trials.trial(chosen).error:.0%} right), so its own is not among them, or "
             "the model or the data is the wrong one.",
             "State the preprocessing with --mean and --std (and --size, --color), or with --preprocess "
             "file.py:function. It is then audited however badly it does.",
+            unrelated=2 * len(np.unique(trials.sample.labels)) <= chosen.subject.outputs,
         )
     if lost:
         return RecipeCandidate(chosen.subject, 0)

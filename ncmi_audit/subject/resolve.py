@@ -64,7 +64,7 @@ def sample_pictures(split: Split, seed: int) -> list:
     return pictures
 
 
-def _runnable(blank: Subject, candidates: list[Recipe], split: Split) -> list[Subject]:
+def runnable(blank: Subject, candidates: list[Recipe], split: Split) -> list[Subject]:
     """A subject for each recipe whose shape the model takes."""
     works: dict[tuple, bool] = {}
     failures = []
@@ -83,7 +83,7 @@ def _runnable(blank: Subject, candidates: list[Recipe], split: Split) -> list[Su
     return [s for s in subjects if works[s.recipe.geometry.size, s.recipe.geometry.grey, s.recipe.layout]]
 
 
-def _read_outputs(subject: Subject, split: Split, stated: str | None) -> tuple[int, bool]:
+def read_outputs(subject: Subject, split: Split, stated: str | None) -> tuple[int, bool]:
     """How many classes the model scores, and whether as probabilities: decided once, not batch by batch."""
     if isinstance(subject.model, SavedOutputs):
         scores = subject.model.lookup(split.ids[:512])
@@ -201,8 +201,8 @@ def resolve(
         pictures = sample_pictures(split, settings.seed)
         candidates = recipes(model.facts, stated, pictures)
         inherited = {other: recipe for other in others if (recipe := _inherited(other, model, stated, candidates))}
-        subjects = _runnable(blank, list(dict.fromkeys([*candidates, *inherited.values()])), split)
-    outputs, probabilities = _read_outputs(subjects[0], split, stated.get("outputs"))
+        subjects = runnable(blank, list(dict.fromkeys([*candidates, *inherited.values()])), split)
+    outputs, probabilities = read_outputs(subjects[0], split, stated.get("outputs"))
     subjects = [
         replace(s, outputs=outputs, probabilities=probabilities, batch_size=settings.batch_size or 0) for s in subjects
     ]

@@ -63,7 +63,7 @@ def _check_graph(path: Path, given: Path, audit: Audit) -> None:
     if given.suffix == ".onnx":
         before = onnx.load(given).graph
         assert (graph.graph.input, graph.graph.output) == (before.input, before.output), "its interface must not change"
-    if not audit.findings:  # nothing was set aside
+    if audit.data["val"].samples == 150:  # nothing was set aside
         images, labels = world.draw(25)
         session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
         feeds = ({session.get_inputs()[0].name: image[None].numpy()} for image in world.as_inputs(images))

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ncmi_audit.data.crops import SMALLEST_AREA
 from ncmi_audit.data.pixels import unit_pixels
 from ncmi_audit.errors import AuditError, listing
 
@@ -34,7 +35,7 @@ def shift(images: Tensor, generator: torch.Generator) -> Tensor:
 def zoom(images: Tensor, generator: torch.Generator) -> Tensor:
     """A random crop of 35 to 100 % of the area, scaled back up."""
     draws = _draw(images, 4, generator)
-    side = (0.35 + 0.65 * draws[:, :1]).sqrt()
+    side = (SMALLEST_AREA + (1 - SMALLEST_AREA) * draws[:, :1]).sqrt()
     aspect = (4 / 3) ** (draws[:, 1:2] - 0.5)
     extent = torch.cat([side * aspect, side / aspect], 1).clamp(max=1)
     theta = torch.cat([extent.diag_embed(), ((2 * draws[:, 2:] - 1) * (1 - extent))[:, :, None]], 2)
@@ -52,14 +53,21 @@ def augment(images: Tensor, names: list[str], generator: torch.Generator) -> Ten
 
 
 def choose(
-    asked: list[str] | None, images: Tensor, classes: list[str], accuracy: Callable[[Tensor], float] | None
+    asked: list[str] | None,
+    images: Tensor,
+    classes: list[str],
+    accuracy: Callable[[Tensor], float] | None,
+    photos: bool = False,
 ) -> list[str]:
-    """What was asked for; else what leaves the classes' meaning, and a trained model's `accuracy`, alone."""
+    """What was asked for; else what leaves the classes' meaning, and a trained model's `accuracy`, alone.
+
+    `photos` says that the files are larger than the model's input.
+    """
     if asked is not None:
         if unknown := set(asked) - {*AUGMENTATIONS, "none"}:
             raise AuditError(f"There is no augmentation {listing(unknown)}.", "Choose from none, shift, zoom, flip.")
         return [name for name in asked if name != "none"]
-    names = ["shift" if max(images.shape[2:]) <= _SMALL_SIDE else "zoom"]
+    names = ["zoom" if photos or max(images.shape[2:]) > _SMALL_SIDE else "shift"]
     symbols = all(len(name) == 1 or re.fullmatch(r"(digit|letter)?[ _]?(\d+|\w)", name, re.I) for name in classes)
     sided = any(re.search(r"(?<![a-z])(left|right)", name, re.I) for name in classes)
     grey = bool((images == images[:, :1]).all())  # most often writing or a scan, where sides matter

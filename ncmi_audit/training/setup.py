@@ -1,5 +1,6 @@
 """From a subject, its training images and a stage's wishes to one call of `fit`, and the record of it."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 
 from ncmi_audit import registry
 from ncmi_audit.contracts import Batch, LossContext, TrainConfig
+from ncmi_audit.data.crops import RandomCrops, larger_than_input
 from ncmi_audit.data.pixels import Pixels, batched
 from ncmi_audit.data.sampling import balanced_subset
 from ncmi_audit.errors import AuditError
@@ -21,12 +23,18 @@ from ncmi_audit.training.loop import Run, diverged, fit
 from ncmi_audit.training.monitor import Monitor
 from ncmi_audit.training.objective import Classifier, Distillation, Objective
 
+_SGD_OVER_ADAMW = 30
+_SMALL_SET = 2000
+
 
 def overridden(config: TrainConfig, options: TrainOptions) -> TrainConfig:
     """The user's options win over the stage's."""
+    if options.optimizer not in (None, config.optimizer):  # a rate for one of the two is far off for the other
+        config = replace(config, lr=config.lr * _SGD_OVER_ADAMW ** (1 if options.optimizer == "sgd" else -1))
     config = replace(
         config,
         lr=options.lr or config.lr,
+        optimizer=options.optimizer or config.optimizer,
         weight_decay=config.weight_decay if options.weight_decay is None else options.weight_decay,
         batch_size=options.train_batch_size or config.batch_size,
     )
@@ -66,7 +74,12 @@ class _Session:
         self.config = replace(task.config, steps=self.steps, batch_size=batch_size)
         self.classifier = Classifier(task.student, network, head).to(task.run.device)
         self.monitor = Monitor(task.pixels, self.labels, self.predict, task.run.seed)
+        self.has_photos = larger_than_input(task.pixels)
         self.augmentations = task.run.ranks.decide(self._choose_augmentations)
+        # Where the files hold more than the model is shown, crops are taken from them, and not from the batch.
+        self.crops = (
+            RandomCrops(task.pixels, task.run.seed) if self.has_photos and "zoom" in self.augmentations else None
+        )
         torch.manual_seed(task.run.seed)
         first_pass = self._first_pass if self.config.pretrained else None
         context = LossContext(task.options, task.student.outputs, head, first_pass, task.loss_options)
@@ -85,10 +98,11 @@ class _Session:
 
         classes = self.task.pixels.split.classes
         judge = accuracy if self.config.pretrained else None
-        return augment.choose(self.task.options.augment, self.monitor.images, classes, judge)
+        return augment.choose(self.task.options.augment, self.monitor.images, classes, judge, self.has_photos)
 
     def augment(self, batch: Batch, _: nn.Module, generator: torch.Generator) -> Batch:
-        images = augment.augment(batch.images, self.augmentations, generator)
+        names = [name for name in self.augmentations if not (self.crops and name == "zoom")]
+        images = augment.augment(batch.images, names, generator)
         return Batch(images, batch.labels, images)
 
     def _first_pass(self) -> Iterator[tuple[Tensor, Tensor]]:
@@ -110,9 +124,21 @@ class _Session:
             yield order[place * size : (place + 1) * size][run.ranks.rank :: run.ranks.count]
 
     def batches(self, first: int) -> Iterator[Batch]:
-        stream = self.task.pixels.stream(self._indices(first), pinned=self.task.run.device.type == "cuda")
+        draws = self._indices(first)
+        if self.crops:
+            draws = (indices + step * len(self.labels) for step, indices in enumerate(draws, first))
+        stream = (self.crops or self.task.pixels).stream(draws, pinned=self.task.run.device.type == "cuda")
         for indices, images in zip(self._indices(first), stream, strict=True):
             yield Batch(images, torch.from_numpy(self.labels[indices]), images)
+
+    def observe_every(self) -> int:
+        """Each epoch, but more often in a short run, and less often where an epoch costs little more than a look."""
+        epochs = self.steps / self.steps_per_epoch
+        if self.config.trial:
+            return self.steps
+        if epochs < 4:
+            return max(1, self.steps // 6)
+        return self.steps_per_epoch * (math.ceil(epochs / 10) if len(self.labels) < _SMALL_SET else 1)
 
     def observe(self, step: int, history: list[Epoch]) -> Epoch:
         if self.loss:
@@ -161,7 +187,5 @@ def train(network: nn.Module, head: nn.Linear | None, task: TrainingTask) -> Tra
     features = partial(getattr, session.classifier, "features")
     objective = Objective(session.loss, features, [task.distillation] if task.distillation else [])
     config = replace(session.config, transforms=[session.augment, *session.config.transforms])
-    long_run = session.steps >= 4 * session.steps_per_epoch
-    every = session.steps_per_epoch if long_run else max(1, session.steps // 6)
-    run = replace(task.run, observe=session.observe, observe_every=every)
+    run = replace(task.run, observe=session.observe, observe_every=session.observe_every())
     return session.record(fit(session.classifier, session.batches, objective, config, run))

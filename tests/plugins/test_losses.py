@@ -57,6 +57,7 @@ def kl(p, q):
 def test_cross_entropy_and_focal():
     true = P[range(7), Y]
     assert value(build("ce")) == pytest.approx(CE)
+    assert value(build("ce", loss_options="smoothing=0.1")) == pytest.approx(0.9 * CE - 0.1 * np.log(P).mean())
     assert value(build("focal", loss_options="gamma=3")) == pytest.approx(np.mean(-((1 - true) ** 3) * np.log(true)))
 
 

@@ -167,3 +167,19 @@ def test_attribution_shows_the_most_diffuse_classes(world):
     assert [picture["caption"][-1] for picture in gallery["pictures"]] == [
         row["file"] for row in members[:2] + members[-2:]
     ]
+
+
+def test_apgd_keeps_its_budget_and_breaks_what_one_step_does_not(world, device):
+    network = Wrapped(lambda x: 2 * x - 1).to(device)
+    images = ((as_inputs(world.images) + 1) / 2).to(device)
+    labels = network(images).argmax(1)
+    found = attacks.apgd(network, images, labels, 0.03, 20, torch.Generator().manual_seed(0))
+    one_step = attacks.within(images + 0.03 * attacks.ascent(network, images, labels)[1], images, 0.03)
+    assert (found - images).abs().max() <= 0.03 + 1e-6 and 0 <= found.min() <= found.max() <= 1
+    margins = [attacks.margin(network(each), labels).mean().item() for each in (one_step, found)]
+    assert margins[1] > margins[0] + 0.005
+
+
+def test_restarts_only_lower_robust_accuracy(world):
+    weak, strong = (attacked(world.model, data=world.val, pgd_steps=1, apgd_restarts=n, **STATED)[1] for n in (0, 2))
+    assert strong["scores"]["robust_accuracy"] <= weak["scores"]["robust_accuracy"] and "APGD" in strong["summary"]

@@ -12,10 +12,12 @@ from ncmi_plugins.losses.base import BuiltInLoss
 
 
 class CrossEntropy(BuiltInLoss):
-    """Plain cross-entropy."""
+    """Plain cross-entropy, with label smoothing if asked."""
+
+    defaults: ClassVar = {"smoothing": 0.0}
 
     def forward(self, logits: Tensor, labels: Tensor, features: Tensor | None) -> Tensor:
-        return functional.cross_entropy(logits, labels)
+        return functional.cross_entropy(logits, labels, label_smoothing=min(1.0, self.constants["smoothing"]))
 
 
 class Focal(BuiltInLoss):

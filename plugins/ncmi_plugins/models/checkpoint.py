@@ -18,7 +18,8 @@ from ncmi_audit import limits
 from ncmi_audit.contracts import Model
 from ncmi_audit.errors import AuditError, brief
 from ncmi_audit.options import ModelOptions
-from ncmi_audit.toolkit import metadata
+from ncmi_audit.record import Finding
+from ncmi_audit.toolkit import metadata, say
 from ncmi_plugins.models.builders import build_with, builders, lookalike, unknown_architecture
 from ncmi_plugins.models.stated import from_sidecars, read_json, refuse_lfs_pointer
 from ncmi_plugins.models.torch_model import GRAPH_KEY, TorchModel
@@ -43,6 +44,13 @@ def _needs_trust(path: Path, what: str) -> AuditError:
         f"{path} {what}, and loading that can run any code.",
         "If you trust where it came from, pass --trust. Otherwise ask for a state dict or an ONNX file.",
     )
+
+
+def _weights_ignored(name: str) -> Finding:
+    detail = f"{name} names pretrained weights, but training starts from fresh ones."
+    action = f"To start from them, which nearly always does better, use `ncmi-audit finetune {name}`."
+    say(f"{detail} {action}")
+    return Finding(level="warning", title="The pretrained weights were not used", detail=detail, action=action)
 
 
 def _read(path: Path, trust: bool, device: torch.device) -> Any:
@@ -107,7 +115,8 @@ class CheckpointLoader:
             if (builder := next(builders(options.arch or ""), None)) is None:
                 raise unknown_architecture(options.arch or "")
             network = builder.make(int(source[4:]), 1 if options.color == "grey" else 3)
-            return TorchModel(network, options, device, builder.name, usual_size=builder.size)
+            findings = [_weights_ignored(builder.name)] if builder.name and "." in builder.name else []
+            return TorchModel(network, options, device, builder.name, usual_size=builder.size, findings=findings)
         path = Path(source)
         refuse_lfs_pointer(path)
         limits.check_size(path, limits.CHECKPOINT_BYTES, "Save the weights alone, without the optimiser's state.")

@@ -15,7 +15,7 @@ from ncmi_audit.errors import Unsupported
 from ncmi_audit.options import ModelOptions, Preparation
 from ncmi_audit.record import Finding
 from ncmi_audit.toolkit import metadata
-from ncmi_plugins.models.stated import from_properties, from_sidecars, refuse_lfs_pointer
+from ncmi_plugins.models.stated import CLASS_KEYS, from_properties, from_sidecars, refuse_lfs_pointer
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -103,13 +103,21 @@ class OnnxModel(Model):
             raise Unsupported("its weights are quantised", "Fine-tune the float original, then compress it.")
         module = self._executor(example, torch.device("cpu"))
 
-        def save(path: Path, preparation: Preparation) -> None:
+        outputs = module.head.out_features if module.head else None
+
+        def written() -> ModelProto:
             model = module.written_into(self.proto)
+            if outputs and module.head and module.head.out_features != outputs:
+                _declare_classes(model, outputs, module.head.out_features)
+            return model
+
+        def save(path: Path, preparation: Preparation) -> None:
+            model = written()
             metadata.stamp(model, preparation)
             path.write_bytes(model.SerializeToString())
 
         def as_model(device: torch.device) -> Model:
-            return OnnxModel(module.written_into(self.proto), self._options, device)
+            return OnnxModel(written(), self._options, device)
 
         return Trainable(module, module.head, (".onnx",), save, as_model)
 
@@ -117,6 +125,18 @@ class OnnxModel(Model):
         from ncmi_plugins.onnx_graph.surgery import copy
 
         return copy(self.proto)
+
+
+def _declare_classes(model: ModelProto, before: int, after: int) -> None:
+    """For a graph with a new head: its outputs have another width, and other tools' lists of classes are stale."""
+    from ncmi_plugins.onnx_graph.surgery import refill
+
+    del model.graph.value_info[:]
+    for output in model.graph.output:
+        for axis in output.type.tensor_type.shape.dim[1:]:
+            if axis.dim_value == before:
+                axis.dim_value = after
+    refill(model.metadata_props, (entry for entry in model.metadata_props if entry.key.lower() not in CLASS_KEYS))
 
 
 def _count_parameters(model: ModelProto) -> int | None:

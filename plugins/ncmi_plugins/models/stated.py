@@ -11,7 +11,7 @@ from ncmi_audit.options import Preparation, parse
 from ncmi_audit.toolkit import names_in_order, read_text
 
 _PILLOW_FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}
-_CLASS_KEYS = ("classes", "class_names", "labels", "label_names", "names", "id2label", "categories", "class_to_idx")
+CLASS_KEYS = ("classes", "class_names", "labels", "label_names", "names", "id2label", "categories", "class_to_idx")
 
 
 def _preparation(values: dict[str, Any], origin: str) -> Preparation:
@@ -34,7 +34,7 @@ def from_properties(properties: dict[str, str], origin: str) -> Preparation:
             values[key.lower()] = ast.literal_eval(text[:10_000_000])
         except (ValueError, SyntaxError, RecursionError, MemoryError):
             values[key.lower()] = [part.strip() for part in re.split("\n" if "\n" in text else ",", text.strip())]
-    lists = (names_in_order(values.get(key)) for key in _CLASS_KEYS)
+    lists = (names_in_order(values.get(key)) for key in CLASS_KEYS)
     mean, std = (values.get(name, values.get(f"image_{name}")) for name in ("mean", "std"))
     normalisation = {"mean": mean, "std": std} if mean is not None and std is not None else {}
     return _preparation(

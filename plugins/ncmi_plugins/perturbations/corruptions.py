@@ -61,6 +61,18 @@ CORRUPTIONS: dict[str, tuple[Callable[[Tensor, float, torch.Generator], Tensor],
 }
 
 
+TRAINED_KINDS = ("noise", "blur", "contrast", "brightness")  # hardening never sees the others, so they are a fair test
+
+
+def blotches(images: Tensor, generator: torch.Generator) -> Tensor:
+    """Smooth coloured noise, which is none of the probe's kinds. Training on it carries over to many others."""
+    grain = (0.25 + 0.5 * float(torch.rand((), generator=generator))) / _scale(images)
+    coarse = [max(2, round(grain * side)) for side in images.shape[2:]]
+    field = _random(torch.randn, (*images.shape[:2], *coarse), images, generator)
+    strength = 0.08 * _random(torch.rand, (len(images), 1, 1, 1), images, generator)
+    return (images + strength * functional.interpolate(field, images.shape[2:], mode="bicubic")).clamp(0, 1)
+
+
 def corrupt(images: Tensor, name: str, severity: int, generator: torch.Generator) -> Tensor:
     """Rounded to 8 bits, as a real image would be."""
     function, amounts = CORRUPTIONS[name]

@@ -11,7 +11,7 @@ from ncmi_audit.contracts import ProbeContext, ProbeResult, Subject
 from ncmi_audit.errors import Unsupported
 from ncmi_audit.record import Chart, Exhibits, Finding, Series, Table
 from ncmi_audit.toolkit import choose_device, out_of_memory
-from ncmi_plugins.perturbations.attacks import Network, ascent, pgd, square_search, within
+from ncmi_plugins.perturbations.attacks import Network, apgd, ascent, pgd, square_search, within
 from ncmi_plugins.probes.options import AdversarialOptions
 
 LEVELS = (0.25, 0.5, 1.0, 2.0, 4.0, 8.0)  # ε × 255
@@ -23,9 +23,10 @@ class AttackSuite:
     """Attacks on one model. For each attack, `broken_at` holds every image's smallest breaking level: 0 if it is
     wrong to begin with, and infinity if it held."""
 
-    def __init__(self, context: ProbeContext, steps: int) -> None:
+    def __init__(self, context: ProbeContext, options: AdversarialOptions) -> None:
         self.subject = context.subject
-        self.steps = steps
+        self.steps = options.pgd_steps
+        self.restarts = options.apgd_restarts
         self.device = choose_device(context.settings.device)
         self.images = context.images.to(self.device)
         self.labels = context.labels.to(self.device)
@@ -63,7 +64,7 @@ class AttackSuite:
         record = self.broken_at["FGSM"] = self.start.clone()
         moved = []
         for part in (self.start > 0).nonzero()[:, 0].split(self.batch):
-            direction = ascent(network, self.images[part], self.labels[part])[0]
+            direction = ascent(network, self.images[part], self.labels[part])[1]
             moved.append(direction.flatten(1).any(1))
             for level in self.levels:
                 if (left := record[part] > level).any():
@@ -78,6 +79,15 @@ class AttackSuite:
                     network, self.images[left], self.labels[left], level / 255, self.steps, self.fooled, self.batch
                 )
                 self._judge(attack, left, found, level)
+
+    def restart(self, network: Network) -> None:
+        """APGD at the headline ε, from several random starts, on the images that PGD left standing."""
+        for _ in range(self.restarts):
+            for part in self.standing(HEADLINE).split(self.batch):
+                if len(part):
+                    steps = 2 * self.steps
+                    found = apgd(network, self.images[part], self.labels[part], HEADLINE / 255, steps, self.generator)
+                    self._judge("APGD", part, found, HEADLINE)
 
     def search(self, level: float, queries: int, most: int | None = None) -> float:
         """Returns the share of the images tried that fell."""
@@ -106,6 +116,7 @@ class AttackSuite:
                 if self.fgsm(network) < 0.5:
                     return "its gradient is zero for most images"
                 self.iterate("PGD", network)
+                self.restart(network)
                 break
             except RuntimeError as error:
                 if not out_of_memory(error) or self.batch == 1:
@@ -165,7 +176,7 @@ class Adversarial:
         self.options = options
 
     def run(self, context: ProbeContext) -> ProbeResult:
-        suite = AttackSuite(context, self.options.pgd_steps)
+        suite = AttackSuite(context, self.options)
         findings = []
         right = suite.start > 0
         trouble = suite.with_gradients() if right.any() else None
@@ -182,10 +193,24 @@ class Adversarial:
             )
         worst = suite.worst()
         clean, robust = _accuracy(worst, [HEADLINE])
-        name = " and ".join(attack for attack in suite.broken_at if attack != "FGSM") if trouble else "PGD"
+        name = " and ".join(attack for attack in suite.broken_at if attack != "FGSM") or "PGD"
+        restarts = f", then APGD from {suite.restarts} random starts," if suite.restarts else ""
         how = (
-            f"With no usable gradient, {name} leaves at most" if trouble else f"A {suite.steps}-step PGD attack leaves"
+            f"With no usable gradient, {name} leaves at most"
+            if trouble
+            else f"A {suite.steps}-step PGD attack{restarts} leaves"
         )
+        if not trouble and robust < clean / 2:
+            findings.append(
+                Finding(
+                    level="note",
+                    title="An invisible attack breaks most of its answers",
+                    detail=f"At ε = 1/255, top-1 falls from {clean:.0%} to {robust:.0%}. That is usual for a model not "
+                    "trained against it.",
+                    action="If someone may craft its inputs, harden it.",
+                    topic="attack",
+                )
+            )
         breaking = worst.cpu().numpy().astype(float) / 255
         return ProbeResult(
             title="Adversarial attacks",

@@ -7,7 +7,7 @@ from torch import Tensor
 from ncmi_audit.contracts import ProbeContext, ProbeResult
 from ncmi_audit.record import Chart, Exhibits, Finding, Measures, Series, Table
 from ncmi_audit.toolkit import NCMIAccumulator
-from ncmi_plugins.perturbations.corruptions import CORRUPTIONS, corrupt
+from ncmi_plugins.perturbations.corruptions import CORRUPTIONS, TRAINED_KINDS, corrupt
 
 _SEVERITIES = ("mild", "moderate", "severe")
 _CHUNK_VALUES = 2**21
@@ -40,6 +40,10 @@ class Corruptions:
         }
         failed = torch.stack([wrong for _, wrong in results.values()]).double().mean(0).numpy()
         mean, worst = 1 - float(failed.mean()), min(curves, key=lambda name: float(np.mean(curves[name])))
+        by_use = {
+            "trained_kinds": float(np.mean([curve for name, curve in curves.items() if name in TRAINED_KINDS])),
+            "unseen_kinds": float(np.mean([curve for name, curve in curves.items() if name not in TRAINED_KINDS])),
+        }
         chart = Chart(
             title="Accuracy under corruption",
             x_label="severity (0 is clean)",
@@ -49,8 +53,17 @@ class Corruptions:
         )
         table = Table(
             title="Top-1 by corruption",
-            columns={"Corruption": "text", "Mild": "percent", "Moderate": "percent", "Severe": "percent"},
-            rows=[[name, *curve] for name, curve in curves.items()],
+            columns={
+                "Corruption": "text",
+                "Hardening": "text",
+                "Mild": "percent",
+                "Moderate": "percent",
+                "Severe": "percent",
+            },
+            rows=[
+                [name, "trains on it" if name in TRAINED_KINDS else "never sees it", *curve]
+                for name, curve in curves.items()
+            ],
         )
         findings = []
         if fragile := [f"{name} ({curve[0]:.0%})" for name, curve in curves.items() if curve[0] < clean - 0.15]:
@@ -59,7 +72,8 @@ class Corruptions:
                     level="warning",
                     title="Even mild corruption costs a lot of accuracy",
                     detail=f"From {clean:.0%} on the clean probe images, top-1 falls under mild {', '.join(fragile)}.",
-                    action="If deployed images can look like that, train with it as an augmentation.",
+                    action="If deployed images can look like that, harden it.",
+                    topic="corruptions",
                 )
             )
         return ProbeResult(
@@ -67,7 +81,7 @@ class Corruptions:
             summary=f"Common corruptions take top-1 from {clean:.1%} to {mean:.1%} on average over "
             f"{len(failed):,} probe images; {worst} hurts most.",
             exhibits=Exhibits(charts=[chart], tables=[table]),
-            scores={"clean_accuracy": clean, "corrupted_accuracy": mean},
+            scores={"clean_accuracy": clean, "corrupted_accuracy": mean, **by_use},
             failures={"corrupted error": failed},
             conditions={f"{_SEVERITIES[level]} {name}": m for (name, level), (m, _) in results.items() if m},
             columns={"corrupted_error": failed},

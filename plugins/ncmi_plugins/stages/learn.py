@@ -1,19 +1,38 @@
 """Training all of a model's weights, from a finished model or from fresh ones."""
 
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache
+from types import MappingProxyType
 
 from torch import nn
 
-from ncmi_audit.contracts import Candidate, Stage, StageContext, Subject, TrainConfig
+from ncmi_audit.contracts import Candidate, Stage, StageContext, Subject, Trainable, TrainConfig
+from ncmi_audit.options import Options
+from ncmi_audit.record import Audit, Verdict
+from ncmi_plugins.stages.head import MOST_IMAGES, fit_head
 from ncmi_plugins.stages.options import LearnOptions
+from ncmi_plugins.stages.search import Search
 
 # With batch norm frozen or folded away, nothing absorbs a large step. A small or shifted batch would spoil a finished
 # model's statistics, and the mean of its weights cancels most of SGD's noise. The original teaches at T = 1: a hotter
 # copy would pin every logit, and leave the loss nothing to do.
 GENTLE = TrainConfig(lr=2e-4, steps=400, train_batch_norm=False, average_weights=True, teacher_temperature=1)
+_TRANSFER = TrainConfig(lr=1e-4, steps=2000, epochs=10, batch_size=32, optimizer="adamw", weight_decay=0.05)
 
 
-class _Learning(Stage):
+def _has_batch_norm(module: nn.Module) -> bool:
+    return any(isinstance(layer, nn.modules.batchnorm._BatchNorm) for layer in module.modules())
+
+
+def _needs_adamw(module: nn.Module) -> bool:
+    """Transformers and their kin, told by their many linear layers, hardly learn under SGD."""
+    return sum(isinstance(layer, nn.Linear) for layer in module.modules()) >= 8 and not _has_batch_norm(module)
+
+
+class Learning(Stage):
+    """A stage that trains all weights, beside a control if one is asked for."""
+
     options: LearnOptions
     needs_training = True
 
@@ -21,35 +40,86 @@ class _Learning(Stage):
         super().__init__(options)
         self.has_control = options.control
 
-    def config(self, module: nn.Module) -> TrainConfig:
-        raise NotImplementedError
-
     def check(self, model: Subject) -> None:
         model.trainable()
 
-    def _trained(self, model: Subject, context: StageContext, control: bool) -> Candidate:
-        options = self.options.model_copy(update={"loss": "ce", "loss_options": {}}) if control else self.options
-        name = f"{model.name}-{self.label}" + "-control" * control
-        copy = model.trainable()
-        context.fit(name, copy.module, copy.head, self.config(copy.module), options)
-        return Candidate(name, copy, trained=True, control=control)
+    def runs(
+        self, model: Subject, context: StageContext, config: TrainConfig, loss_options: Options | None = None
+    ) -> Iterator[Candidate]:
+        """The control, if there is one, and then the result."""
+        for control in [True, False] if self.options.control else [False]:
+            options = self.options.model_copy(update={"loss": "ce", "loss_options": {}}) if control else self.options
+            name = f"{model.name}-{self.label}" + "-control" * control
+            copy = model.trainable()
+            context.fit(name, copy.module, copy.head, config, options, loss_options)
+            yield Candidate(name, copy, trained=True, control=control)
 
-    def apply(self, model: Subject, context: StageContext) -> Iterator[Candidate]:
-        if self.options.control:
-            yield self._trained(model, context, control=True)
-        yield self._trained(model, context, control=False)
 
-
-class FineTune(_Learning):
-    """Trains a finished model a little further."""
+class FineTune(Learning):
+    """Trains a finished model further: gently on its own classes, and in earnest on new ones."""
 
     label = "finetuned"
+    for_other_classes = ("new-head",)
+    advice = MappingProxyType({"other_classes": "If these are new classes, pass --new-head."})
 
-    def config(self, module: nn.Module) -> TrainConfig:
-        return GENTLE
+    def _config(self, module: nn.Module, new_classes: bool) -> TrainConfig:
+        if new_classes:
+            # Mobile networks lose more from new batch-norm statistics than they gain; plain ResNets gain.
+            depthwise = any(isinstance(layer, nn.Conv2d) and layer.groups > 1 for layer in module.modules())
+            return replace(_TRANSFER, train_batch_norm=not depthwise)
+        return replace(GENTLE, optimizer="adamw", lr=1e-5) if _needs_adamw(module) else GENTLE
+
+    def apply(self, model: Subject, context: StageContext) -> Iterator[Candidate]:
+        @cache
+        def head_for_trials() -> dict:
+            """The model's own has seen the selection images."""
+            copy = model.trainable()
+            fit_head(model, copy, context.training(MOST_IMAGES, trial=True))
+            return copy.module.state_dict()
+
+        def start() -> Trainable:
+            copy = model.trainable()
+            if context.new_classes:
+                copy.module.load_state_dict(head_for_trials())
+            return copy
+
+        config = self._config(model.trainable().module, context.new_classes)
+        search = Search(start, context, config, self.options)
+        if not search.possible:
+            yield from self.runs(model, context, config)
+            return
+        best = search.run()
+        summary = search.summary(best)
+        table = search.table(best)
+        tuned = self.runs(model, context, replace(config, lr=best.lr), search.loss_options(best))
+        for candidate in tuned if best.lr else [Candidate("not tuned", model.trainable())]:
+            candidate.summary = summary
+            candidate.exhibits.tables = [table]
+            yield candidate
+
+    def verdict(self, audit: Audit) -> Verdict | None:
+        result = audit.with_role("result")[0]
+        paired = result.comparison
+        if not paired or paired.direction < 0 or audit.stages[-1].method != "finetune":
+            return None
+        if audit.stages[0].method == "new-head":
+            accuracy = f"On its new classes the model is right on {1 - result.splits[audit.sign_off].error:.1%}"
+            if paired.direction > 0:
+                return Verdict(
+                    tone="good",
+                    headline=f"{accuracy}: {100 * paired.change:.1f} points more than with a new head alone.",
+                )
+            return Verdict(tone="neutral", headline=f"{accuracy}, about as with a new head alone.")
+        if paired.direction > 0 or (paired.tighter > 0 and paired.change >= 0):
+            return None
+        line = (
+            "A converged model seldom gains from more of the same images. These do gain: `ncmi-audit calibrate` for "
+            "its probabilities, --harden corruptions,attack for its robustness, and new training images."
+        )
+        return Verdict(tone="neutral", headline="", detail=[line])
 
 
-class Train(_Learning):
+class Train(Learning):
     """Trains --arch from fresh weights."""
 
     fresh = True
@@ -58,6 +128,11 @@ class Train(_Learning):
         super().__init__(options)
         self.label = options.loss
 
-    def config(self, module: nn.Module) -> TrainConfig:
-        normalised = any(isinstance(layer, nn.modules.batchnorm._BatchNorm) for layer in module.modules())
-        return TrainConfig(lr=0.1 if normalised else 0.01, epochs=60, weight_decay=5e-4, pretrained=False)
+    def apply(self, model: Subject, context: StageContext) -> Iterator[Candidate]:
+        module = model.trainable().module
+        config = TrainConfig(
+            lr=0.1 if _has_batch_norm(module) else 0.01, epochs=60, weight_decay=5e-4, pretrained=False
+        )
+        if _needs_adamw(module):
+            config = replace(config, optimizer="adamw", lr=5e-4, weight_decay=0.05)
+        return self.runs(model, context, config)

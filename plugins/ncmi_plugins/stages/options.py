@@ -1,8 +1,21 @@
 """The stages' options."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from ncmi_audit.options import Fraction, TrainOptions, option
+from pydantic import AfterValidator
+
+from ncmi_audit.options import Fraction, Names, TrainOptions, option
+
+THREATS = ["corruptions", "attack"]
+
+
+def _known(names: list[str]) -> list[str]:
+    if not names or set(names) - set(THREATS):
+        raise ValueError("give corruptions, attack or both")
+    return names
+
+
+Threats = Annotated[Names, AfterValidator(_known)]
 
 
 class RetrainOptions(TrainOptions):
@@ -11,6 +24,10 @@ class RetrainOptions(TrainOptions):
 
 class LearnOptions(RetrainOptions):
     control: bool = option("Also train with cross-entropy at equal budget and seed.", default=False)
+
+
+class HardenOptions(LearnOptions):
+    harden: Threats = option("Train against these, at some cost in clean accuracy.", "corruptions,attack,...", THREATS)
 
 
 class RecoverOptions(RetrainOptions):

@@ -1,0 +1,149 @@
+"""Training against corruptions or an attack, at a stated cost in clean accuracy."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from types import MappingProxyType
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ncmi_audit.contracts import Batch, Candidate, StageContext, Subject, Trainable, TrainConfig
+from ncmi_audit.record import Audit, Format, ModelRecord, Table, Verdict
+from ncmi_audit.toolkit import standard_error, unit_pixels
+from ncmi_plugins.perturbations.attacks import ascent, random_start, within
+from ncmi_plugins.perturbations.corruptions import TRAINED_KINDS, blotches, corrupt
+from ncmi_plugins.stages.learn import Learning
+from ncmi_plugins.stages.options import HardenOptions
+
+_EPSILON = 1 / 255
+_GROUPS = 8  # of a batch's corrupted images, each with a kind and a severity of its own
+_SHARES = {"corruptions": 0.45, "attack": 0.7}  # of each batch
+_RATES = {"corruptions": 2e-4, "attack": 3e-4}
+_MAX_DROPS = {"corruptions": 3.0, "attack": 4.0}
+_STRENGTHS = (1.0, 0.85, 0.7, 0.55, 0.4, 0.25, 0.1)
+# The original teaches from the clean image.
+_HARDENING = TrainConfig(lr=3e-4, steps=1600, optimizer="adamw", train_batch_norm=False, teacher_temperature=2)
+
+
+def corrupted(batch: Batch, _: nn.Module, generator: torch.Generator) -> Batch:
+    """The first images of the batch."""
+    images = unit_pixels(batch.images).clone()
+    count = round(_SHARES["corruptions"] * len(images))
+    for part in images[:count].tensor_split(max(1, min(_GROUPS, count))):
+        kind, severity = (int(torch.randint(choices, (), generator=generator)) for choices in (len(TRAINED_KINDS), 3))
+        part.copy_(corrupt(part, TRAINED_KINDS[kind], severity, generator))
+    for first in (0, 2):
+        if len(part := images[first:count:4]):
+            part.copy_(blotches(part, generator))
+    return Batch(images, batch.labels, batch.clean)
+
+
+def attacked(batch: Batch, network: nn.Module, generator: torch.Generator) -> Batch:
+    """The last images of the batch, by one step from a random start."""
+    images = unit_pixels(batch.images).clone()
+    part = slice(len(images) - round(_SHARES["attack"] * len(images)), None)
+    start = random_start(images[part], _EPSILON, generator)
+    _, direction, _ = ascent(network, start, batch.labels[part])
+    images[part] = within(start + 1.25 * _EPSILON * direction, images[part], _EPSILON)
+    return Batch(images, batch.labels, batch.clean)
+
+
+def _soft_correct(logits: Tensor, labels: Tensor, scale: float) -> np.ndarray:
+    """Right or wrong, blurred across the decision boundary: its mean is nearly top-1, with less noise."""
+    rivals = logits.scatter(1, labels[:, None], -torch.inf).amax(1)
+    return ((logits.gather(1, labels[:, None])[:, 0] - rivals) / scale).sigmoid().numpy()
+
+
+def _score(model: ModelRecord, probe: str, name: str) -> float | None:
+    return model.probes[probe].scores.get(name) if probe in model.probes else None
+
+
+class Harden(Learning):
+    """Trains against corruptions, an attack or both, and keeps the cost within --max-drop."""
+
+    options: HardenOptions
+    label = "hardened"
+    needs_selection = True
+    for_other_classes = ("new-head", "finetune")
+    advice = MappingProxyType(
+        dict.fromkeys(
+            ("max_drop", "max_class_drop"), "Harden for more --epochs or at a lower --lr, or allow a larger drop."
+        )
+    )
+
+    def __init__(self, options: HardenOptions) -> None:
+        super().__init__(options)
+        self.max_drop = max(_MAX_DROPS[threat] for threat in options.harden)
+        if "attack" in options.harden:  # it must be judged by a stronger attack than it was trained against
+            self.suggests = {"apgd_restarts": 2}
+
+    def _within_limit(self, candidate: Candidate, model: Subject, context: StageContext) -> None:
+        """Blend the weights back towards the given model's, until the drop on the selection images fits the limit."""
+        sample = context.selection()
+        logits = model(sample.images).cpu().clamp(min=-1e4)
+        top = logits.topk(2).values
+        scale = max(1e-6, 0.1 * float((top[:, 0] - top[:, 1]).median()))
+        before = _soft_correct(logits, sample.labels, scale)
+        assert isinstance(candidate.model, Trainable)
+        weights = list(candidate.model.module.parameters())
+        hardened = [weight.detach().clone() for weight in weights]
+        given = list(model.trainable().module.parameters())
+        rows: list[list[str | float | None]] = []
+        for strength in _STRENGTHS:
+            for weight, start, end in zip(weights, given, hardened, strict=True):
+                weight.data = torch.lerp(start.data, end, strength)
+            logits = context.subject(candidate.model)(sample.images).cpu().clamp(min=-1e4)
+            drop = before - _soft_correct(logits, sample.labels, scale)
+            rows.append([strength, -float(drop.mean())])
+            if drop.mean() + standard_error(drop) <= context.limit:
+                break
+        candidate.scores["strength"] = strength
+        if strength < 1:
+            candidate.summary = f"To stay within --max-drop, only {strength:.0%} of the change in its weights was kept."
+        note = f"Estimated on {len(before):,} selection images. "
+        note += "The first that fits the limit with a standard error to spare is kept."
+        columns: dict[str, Format] = {"Change kept": "percent", "Clean top-1, points": "points"}
+        candidate.exhibits.tables = [Table(title="Strength of the hardening", note=note, columns=columns, rows=rows)]
+
+    def apply(self, model: Subject, context: StageContext) -> Iterator[Candidate]:
+        threats = self.options.harden
+        transforms = [
+            transform for name, transform in (("corruptions", corrupted), ("attack", attacked)) if name in threats
+        ]
+        config = replace(_HARDENING, lr=max(_RATES[threat] for threat in threats), transforms=transforms)
+        for candidate in self.runs(model, context, config):
+            self._within_limit(candidate, model, context)
+            yield candidate
+
+    def verdict(self, audit: Audit) -> Verdict | None:
+        (result,) = audit.with_role("result")
+        if not result.comparison:
+            return None
+        (original,) = audit.with_role("original")
+        aims = {
+            "attack": [("under attack at ε = 1/255", "adversarial", "robust_accuracy")],
+            "corruptions": [
+                ("under the corruptions that it trained on", "corruptions", "trained_kinds"),
+                ("under those that it never saw", "corruptions", "unseen_kinds"),
+            ],
+        }
+        changes = []
+        gains = []
+        for where, probe, name in (aim for threat in self.options.harden for aim in aims[threat]):
+            before, after = _score(original, probe, name), _score(result, probe, name)
+            if before is None or after is None:
+                changes.append(f"Top-1 {where} is not known, since the {probe} probe gave no such figure.")
+            else:
+                changes.append(f"Top-1 {where} goes from {before:.1%} to {after:.1%}.")
+                gains.append((after - before, 2 * (after * (1 - after) / result.probes[probe].samples) ** 0.5, where))
+        points = -100 * result.comparison.change
+        cost = f"for {points:.1f} clean points" if points > 0 else "at no cost in clean accuracy"
+        if not gains:
+            return Verdict(
+                tone="neutral", headline=f"It was hardened {cost}, but the gain was not measured.", detail=changes
+            )
+        gain, noise, where = max(gains)
+        if gain <= noise:
+            return Verdict(tone="neutral", headline=f"Hardening made no clear gain, {cost}.", detail=changes)
+        return Verdict(tone="good", headline=f"It gains {100 * gain:.0f} points {where}, {cost}.", detail=changes)
