@@ -1,11 +1,11 @@
-"""`finetune --lam 0.1 --beta 0.05` on the CIFAR-100 ResNet-20, beside its CE control and its rescaled self."""
+"""`finetune --lam 0.1 --beta 0.05 --lr 0.0002` on the CIFAR-100 ResNet-20, beside its control and its rescaled self."""
 
 from common import CIFAR100, audit, scores, shared, spread, table
 
 
 def main():
     model, data = shared("models/cifar100_resnet20.onnx"), shared("data/cifar100")
-    flags = {"data": data, "lam": 0.1, "beta": 0.05, "control": True, "probes": "none", **CIFAR100}
+    flags = {"data": data, "lam": 0.1, "beta": 0.05, "lr": 2e-4, "control": True, "probes": "none", **CIFAR100}
     records = [audit(f"finetune/seed{seed}", "finetune", model, seed=seed, **flags) for seed in range(3)]
     first = scores(records[0], 0)
     top1, fitted = f"{100 - 100 * first['error']:.2f}", f"{first['ncmi_fitted']:.4f}"

@@ -138,7 +138,9 @@ class TrainOptions(Options):
     teacher_arch: str | None = option("As --arch, for the teacher.", "NAME")
     distil: Literal["classic", "ttm"] = option("Soften both models, or only the teacher.", default="classic")
     distil_temperature: Positive | None = option("[default: 4; 1 where a model teaches its own fine-tune]", "T")
-    distil_weight: Weight | None = option("The distillation term's weight; 0 turns it off. [default: 1]", "X")
+    distil_weight: Weight | None = option(
+        "The distillation term's weight; 0 turns it off. [default: 1; 2 in hardening]", "X"
+    )
     epochs: Positive | None = option("Passes over the training images. [default: by the kind of training]", "N")
     lr: Positive | None = option("The peak learning rate. [default: by the kind of model]", "X")
     optimizer: Literal["sgd", "adamw"] | None = option("[default: by the kind of model and of training]")

@@ -27,7 +27,7 @@ def test_the_core_names_no_stage_probe_or_loss_and_holds_none_of_their_options()
     own = (
         set(registry.plugin_fields()) - set(TrainOptions.model_fields) - {"lam", "beta", "target_ncmi"}
     )  # CMICLoss's arguments
-    own -= {"method", "control", "macs"}  # also plain words of the record
+    own -= {"method", "control", "macs", "calibrate"}  # also plain words
     plugins = {name for kind in registry.KINDS for name in registry.installed(kind)} - {"train", "finetune"}
     plugins -= {"logits", "onnx", "npz", "center"}  # also an output, a library, a suffix and an alignment
     pattern = re.compile(

@@ -197,7 +197,7 @@ def test_a_teacher_with_its_own_preprocessing_and_class_order_teaches(world, dis
     assert reports[1].json["training"][0]["settings"]["teacher"] == "teacher"
     assert reports[1].scores["error"] < world.truth["error"] + 0.1
     answers = np.array(NAMES)[logits_of(world.images).argmax(1)]
-    alone, taught = (np.mean([row["predicted"] for row in report.rows] != answers) for report in reports)
+    alone, taught = (np.mean([row["predicted"] for row in report.rows[-150:]] != answers) for report in reports)
     assert taught < 0.7 * alone, "the student must come to agree with its teacher"
 
 

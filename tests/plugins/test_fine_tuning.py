@@ -80,7 +80,7 @@ def test_two_numbered_classes_on_a_model_with_many_and_no_stated_recipe():
     wide.after.bias.data[:2] = -100
     report = job("finetune", export(wide, "model.onnx"), data="val", epochs=1, status=None)
     assert report.model["outputs"] == 2 and report.scores_of(0)["error"] < 0.35
-    assert "0-255" in report.findings
+    assert report.model["preprocessing"]["settings"]["std"][0] == pytest.approx(1 / 255)
 
 
 def test_a_live_module_comes_back_with_the_new_classes(new_classes):

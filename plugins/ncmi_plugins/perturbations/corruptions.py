@@ -61,16 +61,36 @@ CORRUPTIONS: dict[str, tuple[Callable[[Tensor, float, torch.Generator], Tensor],
 }
 
 
-TRAINED_KINDS = ("noise", "blur", "contrast", "brightness")  # hardening never sees the others, so they are a fair test
+# Hardening never sees the other kinds, so they are a fair test.
+TRAINED_KINDS = ("noise", "speckles", "blur", "contrast", "brightness")
 
 
-def blotches(images: Tensor, generator: torch.Generator) -> Tensor:
-    """Smooth coloured noise, which is none of the probe's kinds. Training on it carries over to many others."""
-    grain = (0.25 + 0.5 * float(torch.rand((), generator=generator))) / _scale(images)
-    coarse = [max(2, round(grain * side)) for side in images.shape[2:]]
-    field = _random(torch.randn, (*images.shape[:2], *coarse), images, generator)
-    strength = 0.08 * _random(torch.rand, (len(images), 1, 1, 1), images, generator)
-    return (images + strength * functional.interpolate(field, images.shape[2:], mode="bicubic")).clamp(0, 1)
+def _coarse_size(images: Tensor, least: float, most: float, generator: torch.Generator) -> list[int]:
+    """A random resolution, between two shares of that of a 32-pixel image."""
+    share = (least + (most - least) * float(torch.rand((), generator=generator))) / _scale(images)
+    return [max(2, round(share * side)) for side in images.shape[2:]]
+
+
+def _smooth_noise(images: Tensor, channels: int, finest: float, most: float, generator: torch.Generator) -> Tensor:
+    """For each image a random field, with a random strength of up to `most`."""
+    shape = (len(images), channels, *_coarse_size(images, 0.25, finest, generator))
+    field = functional.interpolate(_random(torch.randn, shape, images, generator), images.shape[2:], mode="bicubic")
+    return most * _random(torch.rand, (len(images), 1, 1, 1), images, generator) * field
+
+
+def distort(images: Tensor, generator: torch.Generator) -> Tensor:
+    """Coloured blotches, or a loss of resolution and a fine warp. These are none of the probe's kinds, and training
+    on them carries over to kinds that were never seen."""
+    choice = int(torch.randint(3, (), generator=generator))
+    if choice == 0:
+        return (images + _smooth_noise(images, images.shape[1], 0.75, 0.08, generator)).clamp(0, 1)
+    small = functional.interpolate(
+        images, _coarse_size(images, 0.4, 0.72 if choice == 1 else 1, generator), mode="bilinear"
+    )
+    images = functional.interpolate(small, images.shape[2:], mode="bicubic").clamp(0, 1)
+    grid = functional.affine_grid(torch.eye(2, 3).to(images).expand(len(images), 2, 3), list(images.shape), False)
+    warp = _smooth_noise(images, 2, 1, 0.05 * _scale(images) * 32 / min(images.shape[2:]), generator)
+    return functional.grid_sample(images, grid + warp.permute(0, 2, 3, 1), "nearest", "border", align_corners=False)
 
 
 def corrupt(images: Tensor, name: str, severity: int, generator: torch.Generator) -> Tensor:

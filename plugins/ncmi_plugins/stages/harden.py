@@ -12,37 +12,39 @@ from ncmi_audit.contracts import Batch, Candidate, StageContext, Subject, Traina
 from ncmi_audit.record import Audit, Format, ModelRecord, Table, Verdict
 from ncmi_audit.toolkit import standard_error, unit_pixels
 from ncmi_plugins.perturbations.attacks import ascent, random_start, within
-from ncmi_plugins.perturbations.corruptions import TRAINED_KINDS, blotches, corrupt
+from ncmi_plugins.perturbations.corruptions import TRAINED_KINDS, corrupt, distort
 from ncmi_plugins.stages.learn import Learning
 from ncmi_plugins.stages.options import HardenOptions
 
 _EPSILON = 1 / 255
-_GROUPS = 8  # of a batch's corrupted images, each with a kind and a severity of its own
-_SHARES = {"corruptions": 0.45, "attack": 0.7}  # of each batch
-_RATES = {"corruptions": 2e-4, "attack": 3e-4}
+_ATTACKED = 0.7  # of each batch
 _MAX_DROPS = {"corruptions": 3.0, "attack": 4.0}
 _STRENGTHS = (1.0, 0.85, 0.7, 0.55, 0.4, 0.25, 0.1)
-# The original teaches from the clean image.
-_HARDENING = TrainConfig(lr=3e-4, steps=1600, optimizer="adamw", train_batch_norm=False, teacher_temperature=2)
+# The original teaches from the clean image, at twice the weight of the labels.
+_HARDENING = TrainConfig(lr=2.5e-4, steps=2400, optimizer="adamw", train_batch_norm=False, teacher_temperature=2)
+
+
+def _groups(images: Tensor, start: float, stop: float, count: int) -> list[Tensor]:
+    """Views of a share of the batch, each of which gets a treatment of its own."""
+    chosen = images[round(start * len(images)) : round(stop * len(images))]
+    return [part for part in chosen.tensor_split(count) if len(part)]
 
 
 def corrupted(batch: Batch, _: nn.Module, generator: torch.Generator) -> Batch:
-    """The first images of the batch."""
+    """The first images of the batch get the trained kinds, and the next ones are distorted. A few get both."""
     images = unit_pixels(batch.images).clone()
-    count = round(_SHARES["corruptions"] * len(images))
-    for part in images[:count].tensor_split(max(1, min(_GROUPS, count))):
+    for part in _groups(images, 0, 0.35, 8):
         kind, severity = (int(torch.randint(choices, (), generator=generator)) for choices in (len(TRAINED_KINDS), 3))
         part.copy_(corrupt(part, TRAINED_KINDS[kind], severity, generator))
-    for first in (0, 2):
-        if len(part := images[first:count:4]):
-            part.copy_(blotches(part, generator))
+    for part in _groups(images, 0.24, 0.58, 6):
+        part.copy_(distort(part, generator))
     return Batch(images, batch.labels, batch.clean)
 
 
 def attacked(batch: Batch, network: nn.Module, generator: torch.Generator) -> Batch:
     """The last images of the batch, by one step from a random start."""
     images = unit_pixels(batch.images).clone()
-    part = slice(len(images) - round(_SHARES["attack"] * len(images)), None)
+    part = slice(len(images) - round(_ATTACKED * len(images)), None)
     start = random_start(images[part], _EPSILON, generator)
     _, direction, _ = ascent(network, start, batch.labels[part])
     images[part] = within(start + 1.25 * _EPSILON * direction, images[part], _EPSILON)
@@ -73,7 +75,7 @@ class Harden(Learning):
     )
 
     def __init__(self, options: HardenOptions) -> None:
-        super().__init__(options)
+        super().__init__(options.model_copy(update={"distil_weight": 2.0} | options.given()))
         self.max_drop = max(_MAX_DROPS[threat] for threat in options.harden)
         if "attack" in options.harden:  # it must be judged by a stronger attack than it was trained against
             self.suggests = {"apgd_restarts": 2}
@@ -111,7 +113,7 @@ class Harden(Learning):
         transforms = [
             transform for name, transform in (("corruptions", corrupted), ("attack", attacked)) if name in threats
         ]
-        config = replace(_HARDENING, lr=max(_RATES[threat] for threat in threats), transforms=transforms)
+        config = replace(_HARDENING, transforms=transforms)
         for candidate in self.runs(model, context, config):
             self._within_limit(candidate, model, context)
             yield candidate
