@@ -93,7 +93,10 @@ def train_module(
     if options.distil_weight != 0 and options.teacher:
         distillation = _distillation(_load_teacher(job, student, options), _TEMPERATURE, options)
     elif options.distil_weight != 0 and original and config.teacher_temperature and not spreads:
-        distillation = _distillation(Teacher(original), config.teacher_temperature, options)
+        # With new classes the original is a mere fitted head, which the model has since overtaken.
+        distillation = _distillation(
+            Teacher(student if job.new_classes else original), config.teacher_temperature, options
+        )
     loss_options = loss_options or step.loss_options
     if options.loss != step.loss:  # such as a control's
         declared = registry.options("losses", options.loss) if options.loss else None

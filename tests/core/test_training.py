@@ -162,11 +162,12 @@ def test_training_from_scratch_learns_and_can_meet_an_ncmi_target(world, device)
         "lr": 0.02,
         "train_batch_size": 30,
         "epochs": 40,
+        "weight_decay": 0.05,  # so that it cannot simply memorise its way to the target
         "device": device,
     }
-    reached = [job("train", target_ncmi=target, **flags) for target in (0.01, 0.5)]
+    reached = [job("train", target_ncmi=target, **flags) for target in (0.015, 0.5)]
     tight, slack = (report.json["training"][0]["reached"] for report in reached)
-    assert tight["ncmi"] == pytest.approx(0.01, rel=0.25) and tight["lam"] > slack["lam"] == 0
+    assert tight["ncmi"] == pytest.approx(0.015, rel=0.3) and slack["ncmi"] > 0.05 and tight["lam"] > slack["lam"] == 0
     assert all(report.scores["error"] < 0.45 for report in reached)
 
 

@@ -45,7 +45,7 @@ class Search:
         self._context = context
         self._config = config
         self._options = options
-        self._rates = [] if options.lr or options.optimizer else [config.lr * factor for factor in _RATE_FACTORS]
+        self._rates = [] if options.lr else [config.lr * factor for factor in _RATE_FACTORS]
         self._changes = context.loss_options.alternatives() if context.loss_options else []
         self.trials: list[Trial] = []
 
