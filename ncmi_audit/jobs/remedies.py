@@ -30,7 +30,8 @@ def _line(name: str, model: ModelRecord, settings: Settings) -> str:
     flags |= {key: value for key, value in stated.items() if key in ModelOptions.model_fields and value}
     if isinstance(flags.get("classes"), list):  # only a file can be a flag
         del flags["classes"]
-    return command_line(name, [model.source], flags)
+    without = _presets()[name].without
+    return command_line(name, [model.source], {key: value for key, value in flags.items() if key not in without})
 
 
 def _command(topic: str, model: ModelRecord, audit: Audit, request: Request) -> str | None:

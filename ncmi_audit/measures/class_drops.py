@@ -16,6 +16,7 @@ class ClassDrops:
     samples: np.ndarray
     before: np.ndarray  # recall
     after: np.ndarray
+    broken: np.ndarray  # the images that were right before, and are wrong now
     p_values: np.ndarray  # McNemar's exact test, one-sided
     tests: int  # how many classes the level is shared among
 
@@ -26,9 +27,17 @@ class ClassDrops:
     def past(self, limit: float) -> np.ndarray:
         return self.drops > limit + 1e-9
 
+    def _stands_out(self, limit: float) -> np.ndarray:
+        """A small loss that all classes share leaves a few of them unlucky. One as large as the limit excuses none."""
+        from scipy.special import bdtrc
+
+        right = np.rint(self.before * self.samples).astype(int)
+        others = (self.broken.sum() - self.broken) / np.maximum(1, right.sum() - right)
+        return bdtrc(self.broken - 1, right, np.minimum(others, limit)) <= _LEVEL / len(self.labels)
+
     def lost(self, limit: float) -> np.ndarray:
         """Past the limit and beyond chance, allowing for the number of classes."""
-        return self.past(limit) & (self.p_values <= _LEVEL / self.tests)
+        return self.past(limit) & (self.p_values <= _LEVEL / self.tests) & self._stands_out(limit)
 
     def doubtful(self, limit: float) -> np.ndarray:
         """Past the limit, and such that more images might well show the class to be lost."""
@@ -56,5 +65,11 @@ def class_drops(labels: np.ndarray, right_before: np.ndarray, right_after: np.nd
     p_values = bdtr(fixed, broken + fixed, 0.5)
     order = np.argsort(after - before, kind="stable")
     return ClassDrops(
-        present[order], samples[order], before[order], after[order], p_values[order], _tests(broken + fixed)
+        present[order],
+        samples[order],
+        before[order],
+        after[order],
+        broken[order],
+        p_values[order],
+        _tests(broken + fixed),
     )

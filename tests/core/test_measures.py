@@ -110,11 +110,15 @@ def flipping(classes, size, broken, fixed, seed):
     return labels, outcome < 2, outcome % 2 == 0
 
 
-@pytest.mark.parametrize(("broken", "fixed"), [(0.1, 0.1), (0.015, 0.005)])
-@pytest.mark.parametrize(("classes", "size"), [(10, 12), (10, 100), (1000, 12), (1000, 50)])
+@pytest.mark.parametrize(("broken", "fixed"), [(0.1, 0.1), (0.015, 0.005), (0.06, 0.03)])
+@pytest.mark.parametrize(("classes", "size"), [(10, 12), (10, 100), (100, 60), (1000, 12), (1000, 50)])
 def test_the_class_gate_seldom_fails_a_harmless_candidate(classes, size, broken, fixed):
     failed = [class_drops(*flipping(classes, size, broken, fixed, seed)).lost(0.1).any() for seed in range(200)]
     assert np.mean(failed) <= 0.05
+
+
+def test_the_class_gate_fails_a_large_loss_that_every_class_shares():
+    assert class_drops(*flipping(10, 100, 0.3, 0.01, 0)).lost(0.1).all()
 
 
 @pytest.mark.parametrize("classes", [10, 1000])

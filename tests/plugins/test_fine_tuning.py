@@ -110,14 +110,14 @@ def test_trials_never_see_the_selection_images_and_the_final_run_sees_all(world,
     assert 0 in [task.loss_options.lam for task in trials] and len(report.json["training"]) == 1
     rows = report.json["tuning"][1]["tables"][0]["rows"]
     (chosen,) = (row for row in rows if row[1] == "chosen")
-    assert len(rows) == 6 and f"lr {final.config.lr:.3g}," in chosen[0] and "cmic loss added" in report.page
+    assert len(rows) == 6 and f"lr {final.config.lr:.3g}," in chosen[0] and "cmic loss" in report.page
     assert report.scores["samples"] == 160
 
 
 def test_the_head_alone_is_delivered_where_every_trial_does_harm(world, new_classes, monkeypatch):
     monkeypatch.setattr("ncmi_plugins.stages.learn._TRANSFER", TrainConfig(lr=3, epochs=3, optimizer="adamw"))
     report = job("finetune", world.model, **new_classes, **STATED)
-    assert "no tuning did best" in report.page and report.model["comparison"]["changed"] == 0
+    assert "the choice was: no tuning" in report.page and report.model["comparison"]["changed"] == 0
 
 
 def test_the_search_leaves_what_was_stated_and_finds_a_rate_that_is_plainly_better(tasks):
@@ -174,7 +174,7 @@ def test_calibrate_mends_confidence_and_changes_no_prediction(world, overconfide
 
 
 def test_a_finding_ends_with_a_command_that_mends_it(world, overconfident):
-    report = run(overconfident(), data="data/val", **STATED)
+    report = run(overconfident(), data="data/val", train=world.root / "train", **STATED)
     (action,) = (finding["action"] for finding in report.model["findings"] if "over-confident" in finding["title"])
     mended = job(*shlex.split(action.partition("Run: ncmi-audit ")[2]))
     assert not any("confident" in finding["title"] for finding in mended.model["findings"])

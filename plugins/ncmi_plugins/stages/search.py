@@ -95,7 +95,7 @@ class Search:
         return untuned if untuned.lead_over(best) > 0 else best
 
     def summary(self, chosen: Trial) -> str:
-        text = f"Of {len(self.trials)} short trials, {chosen.describe() or 'none'} did best."
+        text = f"After {len(self.trials)} short trials, the choice was: {chosen.describe() or 'the defaults'}."
         plain = next((trial for trial in self.trials if trial.changes and not any(trial.changes.values())), None)
         if not chosen.lr or chosen.correct is None or plain is None or plain.correct is None:
             return text
@@ -103,7 +103,7 @@ class Search:
             return f"{text} The {self._options.loss} loss added nothing, and was turned off."
         gain = 100 * (chosen.correct.astype(float) - plain.correct)
         figures = f"{gain.mean():+.1f} ± {2 * standard_error(gain):.1f}".replace("-", "−")
-        return f"{text} In them the {self._options.loss} loss added {figures} points over cross-entropy."
+        return f"{text} There, the {self._options.loss} loss changed top-1 by {figures} points from cross-entropy."
 
     def table(self, chosen: Trial) -> Table:
         rows: list[list[str | float | None]] = []
