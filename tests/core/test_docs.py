@@ -22,7 +22,7 @@ def test_the_readmes_commands(world):
     shutil.copy(world.model, "model.onnx")
     lines = [shlex.split(line, comments=True) for block in blocks("README.md", "sh") for line in block.splitlines()]
     commands = [line[1:] for line in lines if line[:1] == ["ncmi-audit"]]
-    assert {command[0] for command in commands} == {"run", "finetune", "compress"}
+    assert {command[0] for command in commands} == {"run", "finetune", "calibrate", "compress"}
     for command in commands:
         result = invoke(*command)
         assert result.exit_code == 0, result.output
