@@ -42,7 +42,8 @@ def source_of(model):
     if not (path := WORK / "models" / f"{SIDE}-{model}").exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         network = network_of(model.removesuffix(".onnx"))
-        torch.onnx.export(network, (torch.zeros(1, 3, SIDE, SIDE),), path, dynamo=False, opset_version=17)
+        axes = {"input_names": ["images"], "dynamic_axes": {"images": [0]}}
+        torch.onnx.export(network, (torch.zeros(1, 3, SIDE, SIDE),), path, dynamo=False, opset_version=17, **axes)
     return path
 
 
