@@ -143,7 +143,7 @@ class TrainOptions(Options):
     )
     epochs: Positive | None = option("Passes over the training images. [default: by the kind of training]", "N")
     lr: Positive | None = option("The peak learning rate. [default: by the kind of model]", "X")
-    optimizer: Literal["sgd", "adamw"] | None = option("[default: by the kind of model and of training]")
+    optimizer: Literal["sgd", "adamw", "muon"] | None = option("[default: by the kind of model and of training]")
     weight_decay: Weight | None = option("Weight decay. [default: by the kind of training]", "X")
     train_batch_size: Annotated[int, Field(ge=2)] | None = option(
         "Images per step, over all processes. [default: 64; 32 for new classes]", "N"

@@ -48,7 +48,7 @@ class TrainConfig:
     steps: int | None = None  # with both this and `epochs`, the shorter
     epochs: float = 30
     batch_size: int = 64
-    optimizer: Literal["sgd", "adamw"] = "sgd"
+    optimizer: Literal["sgd", "adamw", "muon"] = "sgd"
     weight_decay: float = 0.0
     train_batch_norm: bool = True  # else its statistics stay as they are, and dropout is off
     average_weights: bool = False  # end with the mean of the weights over the run

@@ -15,6 +15,7 @@ from ncmi_audit.errors import Diverged
 from ncmi_audit.progress import say, track
 from ncmi_audit.record import Epoch
 from ncmi_audit.training.checkpoint import Checkpoint
+from ncmi_audit.training.muon import Muon
 
 _CHECK_EVERY = 20  # steps; reading the loss makes the host wait for the device
 _SAVE_EVERY = 60.0  # seconds
@@ -55,6 +56,8 @@ def diverged(symptom: str, step: int, config: TrainConfig) -> Diverged:
 
 
 def _optimizer(weights: list[Tensor], config: TrainConfig) -> torch.optim.Optimizer:
+    if config.optimizer == "muon":
+        return Muon(weights, config.lr, config.weight_decay)
     if config.optimizer == "adamw":
         return torch.optim.AdamW(weights, config.lr, weight_decay=config.weight_decay, fused=True)
     return torch.optim.SGD(weights, config.lr, 0.9, nesterov=True, weight_decay=config.weight_decay, foreach=True)

@@ -29,7 +29,7 @@ _SMALL_SET = 2000
 
 def overridden(config: TrainConfig, options: TrainOptions) -> TrainConfig:
     """The user's options win over the stage's."""
-    if options.optimizer not in (None, config.optimizer):  # a rate for one of the two is far off for the other
+    if options.optimizer and (options.optimizer == "sgd") != (config.optimizer == "sgd"):  # its rates are far higher
         config = replace(config, lr=config.lr * _SGD_OVER_ADAMW ** (1 if options.optimizer == "sgd" else -1))
     config = replace(
         config,

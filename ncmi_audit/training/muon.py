@@ -1,0 +1,49 @@
+"""Muon (Jordan et al., 2024): each layer steps along its momentum with all singular values set to about one.
+
+It mends a small network in about half of AdamW's steps. `torch.optim.Muon` takes no convolutions, and works in
+bfloat16, which many CPUs only emulate.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_MOMENTUM = 0.9
+_LARGEST_SIDE = 256  # beyond this, a matrix's iterations cost more than the rest of the step
+
+
+def orthogonalised(matrix: Tensor) -> Tensor:
+    """By five Newton-Schulz iterations."""
+    if len(matrix) > matrix.shape[1]:
+        return orthogonalised(matrix.T).T
+    matrix = matrix / matrix.norm().clamp(min=1e-12)
+    for _ in range(5):
+        gram = matrix @ matrix.T
+        matrix = matrix.addmm(gram.addmm(gram, gram, beta=-4.775, alpha=2.0315), matrix, beta=3.4445)
+    return matrix
+
+
+def _suits(weight: Tensor) -> bool:
+    return weight.ndim > 1 and weight.shape[1] > 1 and 1 < min(len(weight), weight[0].numel()) <= _LARGEST_SIDE
+
+
+class Muon(torch.optim.AdamW):
+    """Biases, depthwise filters and very large layers are left to AdamW. The same rate suits both."""
+
+    def __init__(self, weights: list[Tensor], lr: float, weight_decay: float) -> None:
+        groups = [{"params": list(filter(_suits, weights))}, {"params": [w for w in weights if not _suits(w)]}]
+        super().__init__(groups, lr, weight_decay=weight_decay, foreach=True)
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> None:
+        group = self.param_groups[0]
+        for weight in (weight for weight in group["params"] if weight.grad is not None):
+            # AdamW expects a step count in every state that it loads.
+            state = self.state.setdefault(weight, {"step": torch.zeros(()), "momentum": torch.zeros_like(weight)})
+            state["momentum"].lerp_(weight.grad, 1 - _MOMENTUM)
+            update = orthogonalised(weight.grad.lerp(state["momentum"], _MOMENTUM).flatten(1))
+            weight.mul_(1 - group["lr"] * group["weight_decay"])
+            weight.sub_(update.reshape(weight.shape), alpha=group["lr"] * 0.2 * max(update.shape) ** 0.5)
+            weight.grad = None
+        super().step()
