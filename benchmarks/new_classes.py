@@ -19,7 +19,7 @@ RESNET, MOBILENET, VIT = (
     "mobilenetv3_small_100.lamb_in1k",
     "vit_tiny_patch16_224.augreg_in21k_ft_in1k",
 )
-MODELS = (RESNET, MOBILENET, f"{MOBILENET}.onnx", f"{VIT}.onnx")
+MODELS = (RESNET, MOBILENET, f"{MOBILENET}.onnx", VIT)
 SIDE = 96
 
 

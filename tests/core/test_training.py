@@ -18,6 +18,7 @@ from PIL import Image
 
 from ncmi_audit.jobs import train as training_job
 from ncmi_audit.training import augment
+from ncmi_audit.training.muon import orthogonalised
 from tests.support.commands import invoke, job, refusal, run, words
 from tests.support.world import NAMES, STATED, Wrapped, as_inputs, draw, export, logits_of, trained, write_folder
 
@@ -218,8 +219,16 @@ def test_digits_are_not_flipped(world):
     assert augment.choose(None, images, NAMES, lambda batch: float(torch.equal(batch, images))) == []
 
 
+@pytest.mark.parametrize("shape", [(16, 72), (72, 16)])
+def test_muon_keeps_a_matrixs_directions_and_evens_their_sizes(shape):
+    left, _, right = torch.linalg.svd(torch.randn(shape, generator=torch.Generator().manual_seed(0)), False)
+    found = left.T @ orthogonalised(left * torch.logspace(0, -2, 16) @ right) @ right.T
+    assert torch.allclose(found, torch.eye(16), atol=0.35) and (found - found.diag().diag()).abs().max() < 1e-3
+
+
 def test_a_killed_run_resumes_to_the_same_weights(world):
     flags = {"arch": "small-cnn", "size": 8, "data": world.root, "epochs": 12, "probes": "none", "device": "cpu"}
+    flags["optimizer"] = "muon"  # which has AdamW within it
     job("train", output="whole.pt", **flags)
     child = subprocess.Popen([sys.executable, "-m", "ncmi_audit", *words("train", output="resumed.pt", **flags)])
     while child.poll() is None and not list(Path("reports").glob(".checkpoints/*.pt")):

@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+import timm
 import torch
 from PIL import Image
 from sklearn.linear_model import LogisticRegression
@@ -252,3 +253,11 @@ def test_train_says_that_it_ignores_pretrained_weights(world):
     assert (
         "ncmi-audit finetune timm:test_resnet.r160_in1k" in job("train", arch="test_resnet.r160_in1k", **flags).findings
     )
+
+
+def test_a_hub_transformer_is_built_for_the_size_given_and_reloads(new_classes, monkeypatch):
+    real = timm.create_model
+    monkeypatch.setattr(timm, "create_model", lambda name, pretrained=False, **options: real(name, **options))
+    stated = {"lr": 1e-4, "lam": 0, "beta": 0, "epochs": 1}
+    report = job("finetune", "timm:test_vit", size=32, status=None, **stated, **new_classes)
+    run(report.json["output"], data="data/val").matches(report.scores)

@@ -40,7 +40,15 @@ def _from_code(reference: str) -> Builder:
     return Builder(None, make)
 
 
-def builders(arch: str) -> Iterator[Builder]:
+def timm_size(name: str, size: tuple[int, int] | None) -> dict[str, tuple[int, int]]:
+    """Transformers and their kin are built for one size of image, and must be told of another."""
+    import timm
+
+    config = timm.get_pretrained_cfg(name)
+    return {"img_size": size} if size and config and config.fixed_input_size else {}
+
+
+def builders(arch: str, size: tuple[int, int] | None = None) -> Iterator[Builder]:
     """Every library that knows the name, each imported only if those before it did not serve."""
     if ".py:" in arch:
         yield _from_code(arch)
@@ -53,18 +61,19 @@ def builders(arch: str) -> Iterator[Builder]:
 
         if name in models.list_models(models):
             extra = {"init_weights": False} if name in ("googlenet", "inception_v3") else {}
-            size = (299, 299) if name == "inception_v3" else (224, 224)
+            usual = (299, 299) if name == "inception_v3" else (224, 224)
             yield Builder(
-                f"torchvision:{name}", lambda classes, _: models.get_model(name, num_classes=classes, **extra), size
+                f"torchvision:{name}", lambda classes, _: models.get_model(name, num_classes=classes, **extra), usual
             )
     if library in ("", "timm"):
         import timm
 
         if timm.is_model(name):
             config = timm.get_pretrained_cfg(name)
+            sized = timm_size(name, size)
             yield Builder(
                 f"timm:{name}",
-                lambda classes, channels: timm.create_model(name, num_classes=classes, in_chans=channels),
+                lambda classes, channels: timm.create_model(name, num_classes=classes, in_chans=channels, **sized),
                 tuple(config.input_size[1:]) if config else None,
             )
 
@@ -116,9 +125,9 @@ def fill(builder: Builder, weights: dict[str, Tensor]) -> nn.Module:
     return network
 
 
-def build_with(arch: str, weights: dict[str, Tensor]) -> tuple[nn.Module, Builder]:
+def build_with(arch: str, weights: dict[str, Tensor], size: tuple[int, int] | None = None) -> tuple[nn.Module, Builder]:
     failures = []
-    for builder in builders(arch):
+    for builder in builders(arch, size):
         try:
             return fill(builder, weights), builder
         except AuditError as failure:

@@ -112,7 +112,7 @@ class CheckpointLoader:
 
     def load(self, source: str, options: ModelOptions, device: torch.device) -> Model:
         if source.startswith("new:"):
-            if (builder := next(builders(options.arch or ""), None)) is None:
+            if (builder := next(builders(options.arch or "", options.size), None)) is None:
                 raise unknown_architecture(options.arch or "")
             network = builder.make(int(source[4:]), 1 if options.color == "grey" else 3)
             findings = [_weights_ignored(builder.name)] if builder.name and "." in builder.name else []
@@ -143,7 +143,8 @@ class CheckpointLoader:
         if isinstance(content, nn.Module):
             return TorchModel(content, options, device, files=[path], stated=stated)
         if arch:
-            network, builder = build_with(arch, content)
+            size = next(filter(None, (each.size for each in (options, *stated.values()))), None)
+            network, builder = build_with(arch, content, size)
             return TorchModel(
                 network, options, device, builder.name, files=[path], stated=stated, usual_size=builder.size
             )

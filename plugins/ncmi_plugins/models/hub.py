@@ -5,14 +5,15 @@ import torch
 from ncmi_audit.contracts import Model
 from ncmi_audit.errors import AuditError, brief
 from ncmi_audit.options import ModelOptions, Preparation
+from ncmi_plugins.models.builders import timm_size
 from ncmi_plugins.models.stated import from_timm
 from ncmi_plugins.models.torch_model import TorchModel
 
 
-def _timm(name: str) -> tuple[torch.nn.Module, str, dict[str, Preparation]]:
+def _timm(name: str, size: tuple[int, int] | None) -> tuple[torch.nn.Module, str, dict[str, Preparation]]:
     import timm
 
-    network = timm.create_model(name, pretrained=True)
+    network = timm.create_model(name, pretrained=True, **timm_size(name, size))
     config = network.pretrained_cfg
     return network, config["architecture"], {"timm config": from_timm(config, name)}
 
@@ -44,7 +45,7 @@ class HubLoader:
     def load(self, source: str, options: ModelOptions, device: torch.device) -> Model:
         library, _, name = source.partition(":")
         try:
-            network, arch, stated = (_timm if library == "timm" else _torchvision)(name)
+            network, arch, stated = _timm(name, options.size) if library == "timm" else _torchvision(name)
         except Exception as error:
             raise AuditError(
                 f"{source} cannot be fetched: {brief(error)}",
