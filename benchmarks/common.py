@@ -115,7 +115,8 @@ def scores(record: dict[str, Any], model: int = -1) -> dict[str, Any]:
 def spread(values: Iterable[float], digits: int = 2, scale: float = 1) -> str:
     """The mean and the standard deviation."""
     values = [scale * value for value in values]
-    return f"{statistics.mean(values):.{digits}f} ± {statistics.stdev(values):.{digits}f}"
+    deviation = f" ± {statistics.stdev(values):.{digits}f}" if len(values) > 1 else ""
+    return f"{statistics.mean(values):.{digits}f}{deviation}"
 
 
 def hardware() -> str:

@@ -139,14 +139,14 @@ class TrainOptions(Options):
     distil: Literal["classic", "ttm"] = option("Soften both models, or only the teacher.", default="classic")
     distil_temperature: Positive | None = option("[default: 4; 1 where a model teaches its own fine-tune]", "T")
     distil_weight: Weight | None = option(
-        "The distillation term's weight; 0 turns it off. [default: 1; 2 in hardening]", "X"
+        "The distillation term's weight; 0 turns it off. [default: 1; 4 in hardening]", "X"
     )
     epochs: Positive | None = option("Passes over the training images. [default: by the kind of training]", "N")
     lr: Positive | None = option("The peak learning rate. [default: by the kind of model]", "X")
     optimizer: Literal["sgd", "adamw", "muon"] | None = option("[default: by the kind of model and of training]")
     weight_decay: Weight | None = option("Weight decay. [default: by the kind of training]", "X")
     train_batch_size: Annotated[int, Field(ge=2)] | None = option(
-        "Images per step, over all processes. [default: 64; 32 for new classes]", "N"
+        "Images per step, over all processes. [default: 64; 32 for new classes and hardening]", "N"
     )
     augment: Names | None = option("Augmentations. [default: those that suit the data]", "none|shift,zoom,flip")
     precision: Literal["auto", "fp32", "mixed"] = option("In training; auto is mixed on CUDA.", default="auto")
@@ -162,6 +162,7 @@ class Preset:
     options: type[Options] = Options
     takes_model: bool = True
     without: tuple[str, ...] = ("stages",)  # the core's settings that are not among its flags
+    with_a_budget: Mapping[str, Any] = field(default_factory=dict)  # its defaults under a limit on size or latency
     mends: Mapping[str, str] = field(default_factory=dict)  # by a finding's topic, the flags with which it is mended
 
 

@@ -102,6 +102,7 @@ class PipelineOptions(Options):
         "Stages to apply in order; the result is signed off. [default: the config's]", "none|NAME,...", []
     )
     train: Path | None = option("Training images. [default: the train split beside --data]", "PATH")
+    unlabelled: Path | None = option("More training images, which the model labels itself.", "PATH")
     holdout: Fraction | None = option(
         "With no training images: audit this share of --data and train on the rest.", "FRACTION"
     )

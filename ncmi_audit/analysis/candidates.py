@@ -2,17 +2,17 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from ncmi_audit.contracts import Candidate, Degradation, Sample, Subject
+from ncmi_audit.contracts import Budget, Candidate, Degradation, Sample, Subject
 from ncmi_audit.measures.accumulator import measure
 from ncmi_audit.measures.divergence import divergence
-from ncmi_audit.measures.statistics import paired_interval
-from ncmi_audit.record import Chart, Exhibits, Format, Series, Table
+from ncmi_audit.measures.statistics import paired_interval, standard_error
 
-# Noise on a calibrated model's logits costs about KL/2 of top-1. A quarter of the limit is kept in hand.
-_KL_PER_DROP = 2 * 0.75
+# Noise on a calibrated model's logits costs about KL/2 of top-1, and a third of that again is kept in hand.
+_DROP_PER_KL, _MARGIN_PER_KL = 1 / 2, 1 / 6
 _CLASS_NOISE = 0.4  # how far harmless noise can move the probability of one borderline image
 _SAME = 1.1  # sizes or latencies this close count as equal
 _CALL_MS = 0.03  # and so do latencies that differ by no more than the cost of a call
@@ -29,11 +29,26 @@ def _class_drop(before: Tensor, after: Tensor, labels: Tensor) -> float:
     return float(drops[counts > 0].max())
 
 
-class CandidateEvaluator:
-    """`limit` and `class_limit` are the drops in top-1 and in a class's recall that are allowed, as fractions."""
+def _blurred_drops(before: Tensor, after: Tensor, labels: Tensor) -> np.ndarray:
+    """Right or wrong, blurred across the decision boundary: the mean is nearly the drop in top-1, with less noise."""
 
-    def __init__(self, given: Subject, sample: Sample, limit: float, class_limit: float) -> None:
+    def lead(logits: Tensor) -> Tensor:
+        return logits.gather(1, labels[:, None])[:, 0] - logits.scatter(1, labels[:, None], -torch.inf).amax(1)
+
+    top = before.topk(2).values
+    blur = max(1e-6, 0.1 * float((top[:, 0] - top[:, 1]).median()))
+    return ((lead(before) / blur).sigmoid() - (lead(after) / blur).sigmoid()).numpy()
+
+
+class CandidateEvaluator:
+    """`limit` and `class_limit` are the drops in top-1 and in a class's recall that are allowed, as fractions.
+
+    Only `unseen` images, which no model was trained on, can show a drop themselves. On others, KL stands for it.
+    """
+
+    def __init__(self, given: Subject, sample: Sample, limit: float, class_limit: float, unseen: bool) -> None:
         self.sample = sample
+        self._unseen = unseen
         self._limit = limit
         self._class_limit = class_limit
         self._before = given(sample.images).cpu().clamp(min=-1e4)
@@ -59,6 +74,11 @@ class CandidateEvaluator:
             int((was_right & ~is_right).sum()), int((is_right & ~was_right).sum()), len(labels)
         )
         vetoed = least_drop > self._limit or _class_drop(before, after, labels) > self._class_limit
+        estimates = [(_DROP_PER_KL * kl, _MARGIN_PER_KL * kl)]
+        if self._unseen:  # retraining moves the outputs far, and not at random
+            drops = _blurred_drops(before, after, labels)
+            estimates.append((float(drops.mean()), standard_error(drops) + 1 / len(drops)))
+        likely_drop, margin = min(estimates, key=sum)
         return Degradation(
             kl=kl,
             changed=float((before.argmax(1) != after.argmax(1)).double().mean()),
@@ -67,7 +87,9 @@ class CandidateEvaluator:
             drop=new.error - old.error,
             ncmi=new.ncmi,
             ncmi_shift=None if new.ncmi is None or old.ncmi is None else abs(new.ncmi - old.ncmi),
-            passes=kl <= _KL_PER_DROP * self._limit and not vetoed,
+            likely_drop=likely_drop,
+            margin=margin,
+            passes=likely_drop + margin <= self._limit and not vetoed,
         )
 
 
@@ -77,73 +99,57 @@ class Evaluated:
     degradation: Degradation
     size: int
     latency: float
+    file: str = ""  # where it was kept
 
     @property
     def name(self) -> str:
         return self.candidate.name if self.candidate else "as given"
 
 
-def choose(rows: list[Evaluated], goal: str, limit: float) -> Evaluated:
-    """For accuracy, the most accurate. Else, among those that pass: size if it is the goal, then speed, then KL."""
-    if goal == "accuracy":
-        return min(rows, key=lambda row: (row.degradation.error, row.degradation.cross_entropy))
+def _quickest(rows: list[Evaluated]) -> list[Evaluated]:
+    fastest = min(row.latency for row in rows)
+    return [row for row in rows if row.latency <= _SAME * fastest + _CALL_MS]
+
+
+def _likely_drop(row: Evaluated) -> float:
+    return row.degradation.likely_drop
+
+
+def most_accurate(rows: list[Evaluated], limit: float) -> Evaluated:
+    """The fastest of those that the images cannot tell from the best."""
+    rows = [row for row in rows if row.degradation.passes] or rows
+    best = min(rows, key=_likely_drop).degradation
+    slack = max(limit / 4, best.margin / 2)
+    return min(_quickest([row for row in rows if _likely_drop(row) <= best.likely_drop + slack]), key=_likely_drop)
+
+
+def cheapest(rows: list[Evaluated], goal: str, limit: float) -> Evaluated:
+    """Among those that pass: size if it is the goal, then speed, then KL. If none does, the closest."""
     passing = [row for row in rows if row.degradation.passes]
     if not passing:
-        return min(rows, key=lambda row: row.degradation.kl)
+        return min(rows, key=_likely_drop)
     if goal == "size":
         smallest = min(row.size for row in passing)
         passing = [row for row in passing if row.size <= _SAME * smallest]
-    fastest = min(row.latency for row in passing)
-    quick = [row for row in passing if row.latency <= _SAME * fastest + _CALL_MS]
+    quick = _quickest(passing)
     favoured = [
         row for row in quick if row.candidate and row.candidate.favoured and row.degradation.changed <= limit / 2
     ]
     return min(favoured or quick, key=lambda row: row.degradation.kl)
 
 
-def _chart(given: Evaluated, status: dict[Evaluated, str]) -> Chart:
-    series = []
-    for name in ("passes", "too lossy", "chosen"):
-        if rows := [row for row in status if status[row] == name]:
-            kl = [max(row.degradation.kl, 1e-8) for row in rows]
-            labels = [row.name for row in rows]
-            series.append(Series(name=name, x=list(kl), y=[row.latency for row in rows], labels=labels, line=False))
-    span = [x for each in series for x in each.x if x]
-    series.append(Series(name="as given", x=[min(span), max(span)], y=[given.latency] * 2, guide=True))
-    return Chart(
-        title="Damage and latency", x_label="KL from the given model", y_label="latency, ms", log_x=True, series=series
-    )
+def fitting(rows: list[Evaluated], budget: Budget) -> list[Evaluated]:
+    return [row for row in rows if budget.excess(row.size, row.latency) <= 1]
 
 
-def exhibits(given: Evaluated, rows: list[Evaluated], chosen: Evaluated, images: str, limit: float | None) -> Exhibits:
-    """With a `limit`, the candidates were held to it."""
-    status = {row: "" if limit is None else "passes" if row.degradation.passes else "too lossy" for row in rows}
-    status[chosen] = "chosen"
-    shares = {row: row.candidate.shares if row.candidate else {} for row in (given, *rows)}
-    extra: dict[str, Format] = {name: "percent" for own in shares.values() for name in own}
-    note = f"On {images}, none of them in the sign-off split; latency is for one image."
-    if limit is not None and len(rows) > 1:
-        note += f" A candidate passes if its KL from the given model is at most {_KL_PER_DROP * limit:.3g}"
-        note += ", and it loses no class."
-    columns: dict[str, Format] = {"Candidate": "text", "Status": "text", "Size": "size", "Latency, ms": "number"}
-    table = Table(
-        title="Candidates",
-        note=note,
-        columns={
-            **columns,
-            **extra,
-            "Error": "percent",
-            "NCMI": "number",
-            "KL": "number",
-            "Predictions changed": "percent",
-        },
-        rows=[
-            [
-                *(row.name, status.get(row, ""), row.size, row.latency),
-                *map(shares[row].get, extra),
-                *(row.degradation.error, row.degradation.ncmi, row.degradation.kl, row.degradation.changed),
-            ]
-            for row in (given, *rows)
-        ],
-    )
-    return Exhibits(charts=[_chart(given, status)] if limit is not None and len(rows) > 2 else [], tables=[table])
+def nearest(rows: list[Evaluated], budget: Budget) -> Evaluated:
+    return min(rows, key=lambda row: budget.excess(row.size, row.latency))
+
+
+def front(rows: list[Evaluated]) -> list[Evaluated]:
+    """Those that no more accurate candidate matches in both size and latency."""
+    found: list[Evaluated] = []
+    for row in sorted(rows, key=lambda row: (not row.degradation.passes, _likely_drop(row))):
+        if not any(other.size <= 1.02 * row.size and other in _quickest([other, row]) for other in found):
+            found.append(row)
+    return found

@@ -1,12 +1,13 @@
 """What a plugin must provide, and what it is given. There are five kinds, each an entry-point group."""
 
-from ncmi_audit.contracts.datasets import DatasetLoader, RawImage, Split
+from ncmi_audit.contracts.datasets import DatasetLoader, RawImage, Split, UnlabelledLoader
 from ncmi_audit.contracts.losses import Loss, LossContext
 from ncmi_audit.contracts.models import Model, ModelFacts, ModelLoader, ObjectLoader, SavedOutputs, Trainable
 from ncmi_audit.contracts.probes import USUAL_NEEDS, Need, Probe, ProbeContext, ProbeResult
 from ncmi_audit.contracts.stages import (
     Batch,
     BatchTransform,
+    Budget,
     Candidate,
     Degradation,
     Sample,
@@ -24,6 +25,7 @@ __all__ = [
     "AuditError",
     "Batch",
     "BatchTransform",
+    "Budget",
     "Candidate",
     "DatasetLoader",
     "Degradation",
@@ -52,5 +54,6 @@ __all__ = [
     "TrainConfig",
     "TrainOptions",
     "Trainable",
+    "UnlabelledLoader",
     "Unsupported",
 ]

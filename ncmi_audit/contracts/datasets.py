@@ -33,6 +33,10 @@ class Split:
     findings: list[Finding] = field(default_factory=list)
     label_rows: Sequence[str] = ()  # where a table gave the labels: for each image, the table and its row
 
+    @classmethod
+    def unlabelled(cls, source: str, ids: Sequence[str], read: Callable[[int], RawImage]) -> Split:
+        return cls(source, ids, np.zeros(len(ids), np.int64), ["unlabelled"], read)
+
     def __len__(self) -> int:
         return len(self.labels)
 
@@ -55,3 +59,13 @@ class DatasetLoader(Protocol):
 
     def load(self, path: Path, settings: Settings) -> dict[str, Split]:
         """The splits at `path`, by name."""
+
+
+@runtime_checkable
+class UnlabelledLoader(Protocol):
+    """A dataset loader that also reads images with no labels, and passes over any that there are."""
+
+    def accepts_unlabelled(self, path: Path) -> bool: ...
+
+    def load_unlabelled(self, path: Path, settings: Settings) -> Split:
+        """Made by `Split.unlabelled`."""

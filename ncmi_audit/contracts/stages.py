@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
@@ -10,9 +11,9 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol
 import torch
 from torch import Tensor, nn
 
-from ncmi_audit.contracts.models import Trainable
+from ncmi_audit.contracts.models import Model, Trainable
 from ncmi_audit.contracts.subjects import Subject
-from ncmi_audit.options import Options, TrainOptions
+from ncmi_audit.options import ModelOptions, Options, TrainOptions
 from ncmi_audit.record import Audit, Exhibits, Finding, TrainingRecord, Verdict
 
 if TYPE_CHECKING:  # only to spare the import
@@ -47,6 +48,7 @@ class TrainConfig:
     lr: float  # the peak
     steps: int | None = None  # with both this and `epochs`, the shorter
     epochs: float = 30
+    seconds: float | None = None  # the cycle is shortened to end by then
     batch_size: int = 64
     optimizer: Literal["sgd", "adamw", "muon"] = "sgd"
     weight_decay: float = 0.0
@@ -68,7 +70,7 @@ class Candidate:
     scores: dict[str, float | None] = field(default_factory=dict)
     exhibits: Exhibits = field(default_factory=Exhibits)
     shares: dict[str, float] = field(default_factory=dict)  # more columns for the table of candidates, in per cent
-    trained: bool = False  # training images would flatter it, so it is judged on the selection split
+    trained: bool = False  # it was fitted to training images, which would flatter it, so the selection split judges it
     favoured: bool = False  # it wins a tie in size and speed, if it changes next to no prediction
     control: bool = False  # it is audited beside the result, and never chosen
 
@@ -84,7 +86,24 @@ class Degradation:
     drop: float  # in top-1
     ncmi: float | None
     ncmi_shift: float | None
-    passes: bool  # within this stage's part of --max-drop, and with no class lost
+    likely_drop: float  # in top-1 on new images: an estimate with less noise than `drop`
+    margin: float  # what `likely_drop` may be short by
+    passes: bool  # both together are within this stage's part of --max-drop, and no class is lost
+
+
+@dataclass(frozen=True)
+class Budget:
+    """The size in bytes and the latency in milliseconds that a result must stay within. False if there is no limit."""
+
+    size: float = math.inf
+    latency: float = math.inf
+
+    def __bool__(self) -> bool:
+        return min(self.size, self.latency) < math.inf
+
+    def excess(self, size: float, latency: float) -> float:
+        """Above 1 for a model that does not fit."""
+        return max(size / self.size, latency / self.latency)
 
 
 class StageContext(Protocol):
@@ -92,6 +111,8 @@ class StageContext(Protocol):
 
     goal: Literal["size", "latency"]
     limit: float  # the part of --max-drop that this stage may spend, as a fraction
+    budget: Budget  # from --max-size-mb and --max-latency-ms, allowing for what later stages will save
+    device: torch.device
     can_train: bool  # there are training images
     new_classes: bool  # an earlier stage has given the model other classes than it was trained on
     loss_options: Options | None  # those of the loss that the stage's options name
@@ -99,6 +120,10 @@ class StageContext(Protocol):
     @property
     def can_select(self) -> bool:
         """There are enough images to spare for a search among settings."""
+
+    @property
+    def given(self) -> Subject:
+        """The model that the stage was given."""
 
     @property
     def original(self) -> Subject | None:
@@ -118,6 +143,18 @@ class StageContext(Protocol):
 
     def evaluate(self, model: Candidate | Trainable | ModelProto, images: int | None = None) -> Degradation:
         """On the calibration images, or on that many of them. A trained candidate is run on the selection split."""
+
+    def size(self, graph: ModelProto) -> int:
+        """In bytes, as it would be written."""
+
+    def latency(self, graph: ModelProto) -> float:
+        """In milliseconds. A resumed job gets the same figure again, and so makes the same choices."""
+
+    def open(self, source: str, options: ModelOptions) -> Model:
+        """Another model, named as on the command line; `new:<classes>` gives fresh weights for `options.arch`."""
+
+    def inner(self, graph: ModelProto, budget: Budget, limit: float) -> StageContext:
+        """The context for another stage that this one runs on a graph of its own."""
 
     def fit(
         self,
@@ -147,7 +184,10 @@ class Stage:
     """
 
     compresses = False  # it is given the model as ONNX, yields graphs, and its candidates are chosen by --goal
-    final = False  # no stage can work on its result
+    leaves = 1.0  # about this share of the bytes
+    plans = False  # it spends the budget on accuracy, and the files of its best trade-offs are kept
+    final = False  # no stage can work on its result, but one that `follows_any`
+    follows_any = False
     max_drop: float | None = None  # the points that it may cost by default; with None, it must make nothing worse
     needs_training = False  # it cannot work without training images
     needs_selection = False  # it will ask for the selection split, which is then set aside before any training

@@ -11,6 +11,7 @@ from ncmi_audit.contracts.datasets import Split
 from ncmi_audit.contracts.models import Model, Trainable
 from ncmi_audit.measures.accumulator import NCMIAccumulator
 from ncmi_audit.measures.per_sample import PerSample
+from ncmi_audit.options import Preparation
 from ncmi_audit.record import ClassMap
 from ncmi_audit.settings import ModelEntry
 
@@ -23,6 +24,7 @@ class Subject(Protocol):
     name: str
     batch_size: int
     outputs: int
+    probabilities: bool  # the model's own outputs are probabilities
     output_names: list[str]
     class_map: ClassMap
     example: Tensor  # a few real images, as the model takes them
@@ -37,6 +39,9 @@ class Subject(Protocol):
 
     def to_logits(self, scores: Tensor) -> Tensor:
         """From the model's own output to logits."""
+
+    def preparation(self) -> Preparation:
+        """How it is fed, in full."""
 
     def differentiable(self, device: torch.device) -> Callable[[Tensor], Tensor]:
         """A function from pixels to logits that has gradients. Raises `Unsupported` with the reason."""

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ncmi_audit import registry
-from ncmi_audit.contracts import Split
+from ncmi_audit.contracts import Split, UnlabelledLoader
 from ncmi_audit.data.names import spelled_like, with_tidy_columns
 from ncmi_audit.errors import AuditError, listing
 from ncmi_audit.settings import Settings
@@ -58,6 +58,23 @@ def load_splits(path: Path, settings: Settings, build: Build) -> dict[str, Split
     if not splits or not all(splits.values()):
         raise AuditError(f"{path} holds no labelled images, or a split with none.", "Check the path.")
     return {name: with_tidy_columns(split) for name, split in splits.items()}
+
+
+def load_unlabelled(path: Path, settings: Settings, build: Build) -> Split:
+    def accepts(loader: object) -> bool:
+        return isinstance(loader, UnlabelledLoader) and loader.accepts_unlabelled(path)
+
+    if not path.exists():
+        raise AuditError(f"There is nothing at {path}.", "Check the path to the unlabelled images.")
+    try:
+        name = registry.loader_for("datasets", path, accepts)
+    except AuditError:
+        raise AuditError(
+            f"{path} cannot be read as unlabelled images.", "Give a folder of images, an .npz file or Parquet."
+        ) from None
+    if not (split := build("datasets", name).load_unlabelled(path, settings)):
+        raise AuditError(f"{path} holds no images.", "Check the path.")
+    return split
 
 
 def in_step_with(audited: Split, other: Split) -> Split:

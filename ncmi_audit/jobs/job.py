@@ -78,7 +78,9 @@ class Job:
     tuning: list[StageRecord] = field(default_factory=list)
     compression: list[StageRecord] = field(default_factory=list)
     checkpoints: list[Path] = field(default_factory=list)
+    latencies: dict[str, float] = field(default_factory=dict)  # by a graph's digest
     teachers: dict[str, Subject] = field(default_factory=dict)  # by source
+    advice: dict[str, str] = field(default_factory=dict)  # by gate, from what a search found
     new_classes: bool = False
     accuracy_spent: bool = False  # a stage that may cost accuracy has run
     may_loosen: bool = False  # a loss aimed at a higher NCMI
@@ -174,7 +176,7 @@ def start(request: Request, plugins: PluginOptions, name: str, has_baseline: boo
         _check_outside_data([folder], settings)
         folder = folder if ranks.leads else Path(stack.enter_context(tempfile.TemporaryDirectory()))
         workspace = stack.enter_context(open_workspace(folder, bool(settings.out) or not ranks.leads, settings.force))
-        inputs = [path for path in (settings.data, settings.labels, settings.train) if path]
+        inputs = [path for path in (settings.data, settings.labels, settings.train, settings.unlabelled) if path]
         protect(inputs, workspace.targets)
         splits = load_splits(settings.data, settings, plugins.build) if settings.data else {}
         images = Images(splits | request.splits, settings, plugins.build)

@@ -12,6 +12,7 @@ from ncmi_audit.jobs.job import Job, Request, model_name, start
 from ncmi_audit.jobs.pipeline import run_pipeline
 from ncmi_audit.jobs.sign_off import Outcome
 from ncmi_audit.jobs.steps import Step, build_steps
+from ncmi_audit.jobs.unlabelled import add_unlabelled
 from ncmi_audit.plugin_options import PluginOptions
 from ncmi_audit.subject.backbone import backbone_subject, knows_none_of
 from ncmi_audit.subject.fresh import fresh_subject
@@ -23,6 +24,8 @@ def _steps(request: Request, plugins: PluginOptions) -> list[Step]:
     if request.kind == "run":
         return build_steps(request.settings.stages, plugins)
     preset = registry.load("commands", request.kind)
+    if request.settings.max_size_mb or request.settings.max_latency_ms:
+        plugins.suggest(preset.with_a_budget)
     return build_steps(request.settings.stage_entries(preset.stages(plugins.parse(preset.options))), plugins)
 
 
@@ -42,10 +45,11 @@ def _name(request: Request, fresh: bool) -> str:
 def _divide_images(job: Job, steps: list[Step]) -> None:
     job.spare.find_training()
     job.images.keep = True
-    if any(step.stage.needs_training for step in steps):
-        job.spare.training_source()
-    if any(step.stage.compresses for step in steps):
-        job.spare.calibration_source()
+    if not job.settings.unlabelled:
+        if any(step.stage.needs_training for step in steps):
+            job.spare.training_source()
+        if any(step.stage.compresses for step in steps):
+            job.spare.calibration_source()
     job.images.fix()
 
 
@@ -123,6 +127,10 @@ def make(request: Request) -> Outcome | None:
         _divide_images(job, steps)
         steps, model = _beginning(job, steps, name)
         plugins.check_all_used()
+        if job.settings.unlabelled:
+            if steps[0].makes_the_baseline:
+                raise AuditError("Only a model that knows the classes can label images.", "Leave --unlabelled out.")
+            add_unlabelled(job, job.settings.unlabelled, model)
         if any(step.stage.needs_selection for step in steps):
             job.spare.selection_source()
             job.spare.selection_reserved = True

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 from ncmi_audit.contracts import Candidate
 from ncmi_audit.errors import AuditError, Unsupported, brief
 from ncmi_audit.jobs.job import Job
 from ncmi_audit.jobs.sign_off import Lineup, Outcome, sign_off
+from ncmi_audit.jobs.stage_choice import choose
 from ncmi_audit.jobs.stage_context import Context
 from ncmi_audit.jobs.steps import Step
 from ncmi_audit.jobs.train import teacher_subject
@@ -74,7 +76,8 @@ def run_pipeline(job: Job, steps: list[Step], model: Subject) -> Outcome | None:
             break
         for control in (candidate for candidate in candidates if candidate.control):
             lineup.control = files.write(control, model, "control", lineup.original)
-        chosen = context.choose([candidate for candidate in candidates if not candidate.control])
+        offered = [candidate for candidate in candidates if not candidate.control]
+        chosen = choose(job, step, context, offered, partial(files.keep, model=model))
         model = job.derive(model, chosen.model)
     assert chosen
     lineup.results = [files.write(chosen, model, "result", lineup.original)]

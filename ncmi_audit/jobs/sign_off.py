@@ -159,7 +159,8 @@ def _judge(job: Job, lineup: Lineup, models: list[ModelRecord], scored: list[Sco
             made=bool(lineup.stages),
             must_not_be_worse=bool(model.parent) and all(stage.max_drop is None for stage in lineup.stages),
             may_loosen=job.may_loosen,
-            advice={name: text for stage in reversed(lineup.stages) for name, text in stage.advice.items()},
+            advice={name: text for stage in reversed(lineup.stages) for name, text in stage.advice.items()}
+            | job.advice,
             failure=lineup.failure,
         )
         found += gates.judge(evidence, job.settings, job.score_gates)

@@ -1,6 +1,6 @@
 """The stages of a job, each built with its own options. A chain that cannot work is refused before any work."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ncmi_audit import registry
 from ncmi_audit.contracts import Stage
@@ -16,6 +16,7 @@ class Step:
     stage: Stage
     loss: str | None  # the loss that its options name
     loss_options: Options | None
+    later: list[Stage] = field(default_factory=list)
 
     @property
     def makes_the_baseline(self) -> bool:
@@ -53,8 +54,9 @@ def build_steps(entries: list[StageEntry], plugins: PluginOptions) -> list[Step]
     if not entries:
         raise AuditError("No stage was given.", f"Choose from: {listing(registry.installed('stages'), 30)}.")
     steps = [_step(entry, plugins) for entry in entries]
-    for step in steps[:-1]:
-        if step.stage.final:
+    for place, step in enumerate(steps):
+        step.later = [each.stage for each in steps[place + 1 :]]
+        if step.stage.final and not all(stage.follows_any for stage in step.later):
             raise AuditError(f"No stage can work on the result of {step.name}.", "Put it last.")
     for step in steps[1:]:
         if step.makes_the_baseline:

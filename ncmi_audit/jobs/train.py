@@ -57,7 +57,7 @@ def _checkpoint(job: Job, module: nn.Module, task: TrainingTask) -> Checkpoint:
     """Only the same starting weights and settings will find it again."""
     subjects = [task.student, *([task.distillation.teacher.subject] if task.distillation else [])]
     parts = (
-        (replace(task.config, transforms=()), task.options, task.loss_options, task.run.seed),
+        (replace(task.config, transforms=(), seconds=None), task.options, task.loss_options, task.run.seed),
         [(subject.recipe, [file_record(path).sha256 for path in subject.model.facts.files]) for subject in subjects],
         (task.run.name, len(job.training), job.ranks.count),
     )

@@ -67,7 +67,12 @@ def _written_by_us(path: Path) -> bool:
 
 def check_replaceable(path: Path, force: bool) -> None:
     _check_writable(path)
-    if os.path.lexists(path) and not (force or _written_by_us(path)):
+    if not force:
+        check_own(path)
+
+
+def check_own(path: Path) -> None:
+    if os.path.lexists(path) and not _written_by_us(path):
         raise AuditError(
             f"{path} exists, and is not from an earlier audit: ncmi-audit did not write it.",
             "Choose another --out or --output, or pass --force to replace it.",

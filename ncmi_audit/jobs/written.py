@@ -1,6 +1,8 @@
 """Models that a job writes: where they go, and how they come back to be audited."""
 
 import re
+from contextlib import suppress
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +10,7 @@ from ncmi_audit.contracts import Candidate, Trainable
 from ncmi_audit.errors import AuditError, Unsupported, listing
 from ncmi_audit.jobs.job import Job
 from ncmi_audit.jobs.steps import Step
-from ncmi_audit.jobs.workspace import check_replaceable, protect
+from ncmi_audit.jobs.workspace import check_own, check_replaceable, protect
 from ncmi_audit.record import Role
 from ncmi_audit.settings import ModelEntry
 from ncmi_audit.subject import metadata
@@ -46,6 +48,16 @@ def _stem(model: Subject, steps: list[Step]) -> str:
     return re.sub(r"[/:\\]", "-", "-".join([model.name, *(step.stage.label or step.name for step in steps)]))
 
 
+def _save(candidate: Candidate, path: Path, model: Subject) -> None:
+    if isinstance(candidate.model, Trainable):
+        candidate.model.save(path, model.preparation())
+    elif path.suffix == _ONNX:
+        metadata.stamp(candidate.model, model.preparation())
+        path.write_bytes(candidate.model.SerializeToString())
+    else:
+        raise AuditError(f"{candidate.name} is an ONNX graph, and cannot be {path.name}.", "End --output with .onnx.")
+
+
 class Files:
     """Built before the work, so that a place that is not safe to write is refused then."""
 
@@ -74,20 +86,25 @@ class Files:
         for each in self._names.values():
             check_replaceable(folder / each, job.settings.force or not job.workspace.named_by_user)
 
+    def keep(self, candidate: Candidate, model: Subject) -> str:
+        """Write a graph that will not be signed off, under a name that no input and no user's file has."""
+        job = self._job
+        for number in count(1):
+            name = f"{self._names['result'].stem}-front-{number}{_ONNX}"
+            with suppress(AuditError):
+                protect([*job.inputs, *filter(None, [job.settings.output])], [job.workspace.folder / name])
+                check_own(job.workspace.folder / name)
+                if not (job.workspace.staging / name).exists():
+                    break
+        _save(candidate, job.workspace.staging / name, model)
+        return name
+
     def write(self, candidate: Candidate, model: Subject, role: Role, original: Subject | None) -> Subject:
         """It comes back through the ordinary path and from its own metadata, so that the audit is of what will ship."""
         if role not in self._names:
             raise AuditError(f"{candidate.name} is a control, but its stage does not set has_control.", "Mend it.")
         path = self._job.workspace.staging / self._names[role]
-        if isinstance(candidate.model, Trainable):
-            candidate.model.save(path, model.preparation())
-        elif path.suffix == _ONNX:
-            metadata.stamp(candidate.model, model.preparation())
-            path.write_bytes(candidate.model.SerializeToString())
-        else:
-            raise AuditError(
-                f"{candidate.name} is an ONNX graph, and cannot be {path.name}.", "End --output with .onnx."
-            )
+        _save(candidate, path, model)
         given = self._given.entry
         exported = path.suffix == _ONNX and not given.source.lower().endswith(_ONNX)
         entry = ModelEntry(

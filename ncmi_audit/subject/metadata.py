@@ -34,3 +34,11 @@ def stamp(model: Any, preparation: Preparation) -> None:
     entry = next((entry for entry in model.metadata_props if entry.key == KEY), None) or model.metadata_props.add()
     entry.key = KEY
     entry.value = encode(preparation)
+
+
+def stamped_size(model: Any, preparation: Preparation) -> int:
+    """The bytes that an ONNX model will have after `stamp`."""
+    entries = type(model)(metadata_props=model.metadata_props)
+    before = entries.ByteSize()
+    stamp(entries, preparation)
+    return model.ByteSize() + entries.ByteSize() - before

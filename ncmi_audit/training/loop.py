@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ _CHECK_EVERY = 20  # steps; reading the loss makes the host wait for the device
 _SAVE_EVERY = 60.0  # seconds
 _CLIP = 5.0
 _WARM_UP = 0.15
+_PROGRESS = ("done", "steps", "seconds")
 
 Batches = Callable[[int], Iterable[Batch]]  # this rank's part of each step, from a given step on
 
@@ -90,6 +92,7 @@ class _Trainer:
         self.scaler = torch.amp.GradScaler(run.device.type, enabled=run.autocast == torch.float16)
         self.average = [weight.detach().clone() for weight in self.weights] if config.average_weights else []
         self.done = 0
+        self.seconds = 0.0  # spent on the steps that are done
         self.history: list[Epoch] = []
 
     def step(self, batch_loss: nn.Module, batch: Batch) -> Tensor:
@@ -132,23 +135,35 @@ class _Trainer:
         if self.run.checkpoint and self.run.ranks.leads:
             state = {name: getattr(self, name).state_dict() for name in ("whole", "optimizer", "scaler")}
             history = [epoch.model_dump() for epoch in self.history]
-            self.run.checkpoint.save(state | {"average": self.average, "done": self.done, "history": history})
+            state |= {name: getattr(self, name) for name in _PROGRESS}
+            self.run.checkpoint.save(state | {"average": self.average, "history": history})
 
     def restore(self, state: dict[str, Any]) -> None:
         for name in ("whole", "optimizer", "scaler"):
             getattr(self, name).load_state_dict(state[name])
         self.average = [weight.to(self.run.device) for weight in state["average"]]
-        self.done = state["done"]
+        for name in _PROGRESS:
+            setattr(self, name, state[name])
         self.history = [Epoch(**epoch) for epoch in state["history"]]
         say(f"Resuming {self.run.name} at step {self.done} of {self.steps}.")
+
+    def keep_time(self, spent: float) -> None:
+        """At the pace so far, move the end of the cycle to where the time will run out."""
+        self.seconds = spent
+        if self.config.seconds and self.config.steps and self.done < self.steps:
+            affordable = int(self.done * self.config.seconds / spent)
+            self.steps = min(self.config.steps, max(self.done + 1, affordable))
 
     def train(self, batches: Batches) -> None:
         batch_loss: nn.Module = self.whole
         if self.run.ranks.count > 1:
             batch_loss = nn.parallel.DistributedDataParallel(batch_loss, find_unused_parameters=True)
         saved = time.monotonic()
-        for batch in track(batches(self.done), f"Training {self.run.name}", self.steps - self.done):
+        began = saved - self.seconds
+        remaining = takewhile(lambda _: self.done < self.steps, batches(self.done))
+        for batch in track(remaining, f"Training {self.run.name}", self.steps - self.done):
             loss = self.step(batch_loss, batch)
+            self.keep_time(time.monotonic() - began)
             if self.done % _CHECK_EVERY == 0 and not self.scaler.is_enabled() and not loss.isfinite():
                 raise diverged("the loss is no longer finite", self.done, self.config)
             if self.done == self.steps:

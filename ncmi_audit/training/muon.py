@@ -36,7 +36,7 @@ class Muon(torch.optim.AdamW):
         super().__init__(groups, lr, weight_decay=weight_decay, foreach=True)
 
     @torch.no_grad()
-    def step(self, closure: Any = None) -> None:
+    def step(self, closure: Any = None) -> Any:
         group = self.param_groups[0]
         for weight in (weight for weight in group["params"] if weight.grad is not None):
             # AdamW expects a step count in every state that it loads.

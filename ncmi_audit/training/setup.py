@@ -156,12 +156,13 @@ class _Session:
     def record(self, history: list[Epoch]) -> TrainingRecord:
         task = self.task
         teaching = task.distillation
+        steps = round(history[-1].epoch * self.steps_per_epoch)  # fewer than planned, if time ran out
         settings = {
             "optimizer": self.config.optimizer,
             "lr": self.config.lr,
             "weight_decay": self.config.weight_decay,
             "batch_size": self.config.batch_size,
-            "epochs": self.steps / self.steps_per_epoch,
+            "epochs": steps / self.steps_per_epoch,
             "augment": self.augmentations,
             "precision": str(task.run.autocast or torch.float32).removeprefix("torch."),
             "teacher": teaching.teacher.subject.name if teaching else None,
@@ -172,7 +173,7 @@ class _Session:
             loss=task.options.loss or "cross-entropy",
             settings=settings,
             samples=len(self.labels),
-            steps=self.steps,
+            steps=steps,
             monitored=len(self.monitor.labels),
             history=history,
             triangle_classes=[task.student.output_names[label] for label in self.monitor.corners],

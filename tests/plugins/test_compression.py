@@ -8,28 +8,13 @@ from onnx import numpy_helper
 from torch import nn
 
 import ncmi_audit
-from ncmi_plugins.models.onnx_file import OnnxModel
 from ncmi_plugins.onnx_graph.runtime import Runner
 from ncmi_plugins.stages.channels import removable, with_flatten
 from ncmi_plugins.stages.float_graph import FloatGraph
-from tests.support.commands import Report, job, refusal, run
+from tests.support.commands import Report, refusal, run
+from tests.support.compressing import candidates, compress, lopsided, time_by
 from tests.support.families import build
 from tests.support.world import STATED, Wrapped, as_inputs, export, trained
-
-
-def compress(model, **flags):
-    return job("compress", model, **{"max_drop": 5, "epochs": 3} | STATED | flags)
-
-
-def candidates(report):
-    table = report.json["compression"][-1]["tables"][0]
-    return {row[0]: dict(zip(table["columns"], row, strict=True)) for row in table["rows"]}
-
-
-def time_by(monkeypatch, milliseconds):
-    """Tiny models are too quick to time, so each candidate's latency follows from its graph."""
-    monkeypatch.setattr(OnnxModel, "bare_call", lambda self, example: lambda: milliseconds(self.proto.graph))
-    monkeypatch.setattr("ncmi_audit.jobs.stage_context.latencies", lambda calls: [call() for call in calls])
 
 
 @pytest.fixture
@@ -83,16 +68,6 @@ def test_int8_runs_in_integers_within_the_safe_range_and_keeps_softmax_in_float(
     assert after == pytest.approx(before, abs=0.04)
     assert "already quantised" in refusal("compress", report.json["output"], data=world.root)
     assert "quantised" in refusal("finetune", report.json["output"], data=world.root)
-
-
-def lopsided(factor):
-    """The same function, with one channel of the first layer so loud that it leaves the rest no levels."""
-    network = trained()
-    with torch.no_grad():
-        network[1].weight[0] *= factor
-        network[1].bias[0] *= factor
-        network[3].weight[:, 0] /= factor
-    return export(network, "lopsided.onnx")
 
 
 def test_int8_protects_the_sensitive_layers_and_no_others(world, integers_are_quick):
@@ -224,8 +199,8 @@ def test_a_bias_added_as_a_row(world, integers_are_quick):
 def test_what_cannot_be_compressed_is_refused_with_the_reason(world):
     torch.manual_seed(0)
     export(nn.Sequential(nn.Flatten(), nn.Linear(192, 6)), "linear.onnx")
-    assert "no convolutions" in refusal("compress", "linear.onnx", data=world.root, method="prune", **STATED)
-    assert "int8" in refusal("compress", world.model, data=world.root, method="int4")
+    assert "100% of its MACs remain" in refusal("compress", "linear.onnx", data=world.root, method="prune", **STATED)
+    assert "int8" in refusal("compress", world.model, data=world.root, method="int3")
 
 
 @pytest.mark.parametrize("method", ["int8,fp16", "fp16,prune"])

@@ -4,7 +4,7 @@ from ncmi_audit.options import Names, Options, Preset, option
 
 _FROM_THE_LATEST_RUN = "With no MODEL or --data, they come from the config, else from the latest run in this folder."
 _NOT_FOR_COMPRESS = ("new-head", "finetune", "harden", "train")
-_ONLY_FOR_COMPRESSION = ("goal", "calibration_samples")
+_ONLY_FOR_COMPRESSION = ("goal", "calibration_samples", "unlabelled")
 
 
 class CalibrateToo(Options):
@@ -24,11 +24,15 @@ class FineTuneOptions(CalibrateToo):
 
 
 class CompressOptions(CalibrateToo):
-    method: Names = option("Stages, applied in order.", "int8|fp16|prune,...", ["int8"])
+    method: Names = option(
+        "Stages, applied in order. Under a limit on size or latency, the default is auto.",
+        "auto|int8|int4|fp16|prune|distil,...",
+        ["int8"],
+    )
 
     def stages(self) -> list[str]:
         """Calibration follows all that retrains in float32, and precedes what leaves it."""
-        last = self.method[-1:] if self.method[-1:] in (["int8"], ["fp16"]) else []
+        last = self.method[-1:] if self.method[-1:] in (["int8"], ["int4"], ["fp16"]) else []
         return self.ending(self.method[: len(self.method) - len(last)]) + last
 
 
@@ -57,10 +61,11 @@ calibrate = Preset(
     mends={"calibration": ""},
 )
 compress = Preset(
-    help="Make a smaller ONNX model that stays within --max-drop (1 point by default), and sign it off.\n\n"
-    + _FROM_THE_LATEST_RUN,
+    help="Make a smaller ONNX model that stays within --max-drop (1 point by default), and sign it off. With "
+    "--max-size-mb or --max-latency-ms, it searches for the most accurate one that fits.\n\n" + _FROM_THE_LATEST_RUN,
     stages=CompressOptions.stages,
     offers=lambda stage: stage not in _NOT_FOR_COMPRESS,
     options=CompressOptions,
+    with_a_budget={"method": ["auto"]},
     mends={"calibration": "--calibrate"},
 )

@@ -54,3 +54,10 @@ class FolderLoader:
         ids = list(map(as_text, paths))
         split = Split(str(path), ids, np.array(labels), classes, file_reader(path, paths), findings=findings)
         return {as_text(split_name(path)): split}
+
+    def accepts_unlabelled(self, path: Path) -> bool:
+        return path.is_dir() and any(find_images(path))
+
+    def load_unlabelled(self, path: Path, settings: Settings) -> Split:
+        paths = list(find_images(path))
+        return Split.unlabelled(str(path), list(map(as_text, paths)), file_reader(path, paths))

@@ -15,9 +15,18 @@ _CLASS_NAMES = ("classes", "class_names", "label_names", "target_names")
 _ID_NAMES = ("ids", "files", "filenames", "paths")
 
 
-def _split(source: str, arrays: dict[str, np.ndarray], names: list[str] | None, settings: Settings) -> Split:
+def _images(source: str, arrays: dict[str, np.ndarray], settings: Settings) -> np.ndarray:
     likely = [name for name in arrays if name.lower() in _IMAGE_NAMES] or [n for n, a in arrays.items() if a.ndim > 2]
-    images = arrays[pick("image", settings.image_column, likely, list(arrays), source)]
+    return arrays[pick("image", settings.image_column, likely, list(arrays), source)]
+
+
+def _ids(arrays: dict[str, np.ndarray], count: int) -> list[str]:
+    given = (arrays[name].astype(str).tolist() for name in _ID_NAMES if len(arrays.get(name, ())) == count)
+    return next(given, None) or list(map(str, range(count)))
+
+
+def _split(source: str, arrays: dict[str, np.ndarray], names: list[str] | None, settings: Settings) -> Split:
+    images = _images(source, arrays, settings)
     likely = [name for name in arrays if name.lower() in (*LABEL_NAMES, "arr_1")]
     raw = arrays[pick("label", settings.label_column, likely, list(arrays), source)]
     if raw.ndim == 2 and (raw.shape[1] == 1 or (np.isin(raw, (0, 1)).all() and (raw.sum(1) == 1).all())):
@@ -34,20 +43,28 @@ def _split(source: str, arrays: dict[str, np.ndarray], names: list[str] | None, 
         ordered = True
         if labels.max() >= len(names):
             raise AuditError(f"{source} has the label {labels.max()} but {len(names)} class names.", "Count from 0.")
-    ids = next((arrays[name].astype(str).tolist() for name in _ID_NAMES if len(arrays.get(name, ())) == len(raw)), None)
     read, normalisation = array_reader(images.__getitem__, len(images), settings)
     per_image = [name for name, array in arrays.items() if array.shape == raw.shape]
     columns = {
         wanted: arrays[name].astype(str).tolist() for wanted, name in wanted_columns(per_image, settings).items()
     }
-    return Split(source, ids or list(map(str, range(len(raw)))), labels, classes, read, ordered, columns, normalisation)
+    return Split(source, _ids(arrays, len(raw)), labels, classes, read, ordered, columns, normalisation)
 
 
 class NpzLoader:
     """An .npz file of `images` and `labels` (or `x_test`, `y_test` and so on), with optional `classes`."""
 
     def accepts(self, path: Path, settings: Settings) -> bool:
+        return self.accepts_unlabelled(path)
+
+    def accepts_unlabelled(self, path: Path) -> bool:
         return path.suffix.lower() == ".npz" and path.is_file()
+
+    def load_unlabelled(self, path: Path, settings: Settings) -> Split:
+        arrays = read_archive(path)
+        images = _images(str(path), arrays, settings)
+        read, _ = array_reader(images.__getitem__, len(images), settings)
+        return Split.unlabelled(str(path), _ids(arrays, len(images)), read)
 
     def load(self, path: Path, settings: Settings) -> dict[str, Split]:
         arrays = read_archive(path)

@@ -4,6 +4,8 @@ import json
 import tempfile
 import threading
 from bisect import bisect_right
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -54,7 +56,7 @@ class ImageColumn:
             return self._spool.read(self._spans[index, 1])
 
 
-def _split(paths: list[Path], settings: Settings) -> Split:
+def _split(paths: list[Path], settings: Settings, labelled: bool = True) -> Split:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -77,6 +79,12 @@ def _split(paths: list[Path], settings: Settings) -> Split:
     image = pick("image", settings.image_column, pictures, pictures or schema.names, source)
     if image not in pictures:
         raise AuditError(f"The column {image} of {source} holds no image files.", "Embed each image's bytes.")
+    count = sum(file.metadata.num_rows for file in files)
+    ids: list[Any] = column(f"{image}.path") if "path" in members(image) else [None] * count
+    if None in ids or len(set(ids)) < len(ids):
+        ids = [f"{row}/{name}" if name else str(row) for row, name in enumerate(ids)]
+    if not labelled:
+        return Split.unlabelled(source, ids, ImageColumn(files, image).read)
     typed = [name for name in schema.names if names_of(name) and name not in settings.slice_by]
     likely = typed or [name for name in schema.names if name_key(name) in LABEL_NAMES or name.endswith("_label")]
     label = pick("label", settings.label_column, likely, schema.names, source)
@@ -87,9 +95,6 @@ def _split(paths: list[Path], settings: Settings) -> Split:
         classes = names
         if len(labels) and not 0 <= labels.min() <= labels.max() < len(names):
             raise AuditError(f"{source} has labels outside its {len(names)} class names.", "Check the file.")
-    ids: list[Any] = column(f"{image}.path") if "path" in members(image) else [None] * len(raw)
-    if None in ids or len(set(ids)) < len(ids):
-        ids = [f"{row}/{name}" if name else str(row) for row, name in enumerate(ids)]
     columns: dict[str, Any] = {}
     for wanted, name in wanted_columns(schema.names, settings).items():
         known = dict(enumerate(names_of(name) or []))
@@ -97,20 +102,33 @@ def _split(paths: list[Path], settings: Settings) -> Split:
     return Split(source, ids, labels, classes, ImageColumn(files, image).read, bool(names), columns)
 
 
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    import pyarrow as pa
+
+    try:
+        yield
+    except (pa.ArrowException, json.JSONDecodeError) as error:
+        raise AuditError(f"{path} cannot be read as Parquet: {brief(error)}", "Download it again.") from None
+
+
 class ParquetLoader:
     """A Parquet file with embedded images, or a folder of shards named for their splits."""
 
     def accepts(self, path: Path, settings: Settings) -> bool:
+        return self.accepts_unlabelled(path)
+
+    def accepts_unlabelled(self, path: Path) -> bool:
         return bool(_shards(path)) and not (path.is_dir() and len(subfolders(path)) > 1)
 
     def load(self, path: Path, settings: Settings) -> dict[str, Split]:
-        import pyarrow as pa
-
         groups: dict[str, list[Path]] = {}
         for shard in _shards(path):
             name = split_name(shard)
             groups.setdefault(name if name in SPLIT_NAMES else split_name(path), []).append(shard)
-        try:
+        with _reading(path):
             return {name: _split(shards, settings) for name, shards in groups.items()}
-        except (pa.ArrowException, json.JSONDecodeError) as error:
-            raise AuditError(f"{path} cannot be read as Parquet: {brief(error)}", "Download it again.") from None
+
+    def load_unlabelled(self, path: Path, settings: Settings) -> Split:
+        with _reading(path):
+            return _split(_shards(path), settings, labelled=False)

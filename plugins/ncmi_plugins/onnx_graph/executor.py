@@ -1,7 +1,7 @@
 """An ONNX graph as a trainable torch module."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any
@@ -141,27 +141,42 @@ class GraphModule(nn.Module):
             self._sources[name] = partial(getattr, self.fixed, name)
         return name
 
-    def _run(self, x: Tensor) -> Tensor:
+    def walk(self, inputs: Tensor) -> Generator[tuple[nn.Module, Tensor], None, Tensor]:
+        """One batch, with a pause before each layer to show it and its input. Its weights may be changed meanwhile."""
+        x = self.input.fit(inputs)
+        if self.input.integer_range:
+            x = straight_through(x, x.round().clamp(*self.input.integer_range))
+        if x.ndim == 4 and x.shape[1] <= 3:
+            x = x.contiguous(memory_format=torch.channels_last)  # convolutions are faster so
+        x = cycled(x, self.batch or len(x))
         values = {name: source() for name, source in self._sources.items()}
         values[self.input.name] = self.taps[self.input.name](x) if self.input.name in self.taps else x
         for step in self._steps:
+            if isinstance(step.run, nn.Conv2d | nn.Linear):
+                yield step.run, values[step.inputs[0]]
             result = step.run(*(values[name] if name else None for name in step.inputs))
             for name in step.spent:
                 del values[name]
             for name, tensor in zip(step.outputs, result if isinstance(result, tuple) else [result], strict=False):
                 tensor = tensor.float() if tensor.dtype in (torch.float16, torch.float64) else tensor
                 values[name] = self.taps[name](tensor) if name in self.taps else tensor
-        return as_rows(values[self.scores], len(x))
+        return as_rows(values[self.scores], len(x))[: len(inputs)]
+
+    def _run(self, inputs: Tensor) -> Tensor:
+        walk = self.walk(inputs)
+        while True:
+            try:
+                next(walk)
+            except StopIteration as end:
+                return end.value
 
     def forward(self, inputs: Tensor) -> Tensor:
-        x = self.input.fit(inputs)
-        if self.input.integer_range:
-            x = straight_through(x, x.round().clamp(*self.input.integer_range))
-        if x.ndim == 4 and x.shape[1] <= 3:
-            x = x.contiguous(memory_format=torch.channels_last)  # convolutions are faster so
-        if self.batch is None:
-            return self._run(x)
-        return torch.cat([self._run(cycled(part, self.batch))[: len(part)] for part in x.split(self.batch)])
+        return torch.cat([self._run(part) for part in inputs.split(self.batch)]) if self.batch else self._run(inputs)
+
+    @property
+    def weighted(self) -> dict[str, Any]:
+        """The convolutions and linear layers in order, by the first output of their nodes."""
+        return {name: layer for name, layer in self.layer_at.items() if isinstance(layer, nn.Conv2d | nn.Linear)}
 
     @property
     def head(self) -> nn.Linear | None:

@@ -167,6 +167,7 @@ def raise_opset(model: ModelProto, version: int) -> ModelProto:
 
 
 def is_quantised(graph: GraphProto) -> bool:
-    return any(
-        t.data_type in (onnx.TensorProto.INT8, onnx.TensorProto.UINT8) and len(t.dims) > 1 for t in graph.initializer
-    ) or any("QuantizeLinear" in node.op_type for node in graph.node)
+    narrow = (onnx.TensorProto.INT8, onnx.TensorProto.UINT8, onnx.TensorProto.INT4, onnx.TensorProto.UINT4)
+    return any(t.data_type in narrow and len(t.dims) > 1 for t in graph.initializer) or any(
+        "QuantizeLinear" in node.op_type for node in graph.node
+    )

@@ -11,9 +11,8 @@ from torch.nn.utils import parametrize
 from ncmi_plugins.onnx_graph import surgery
 from ncmi_plugins.onnx_graph.executor import executor_for
 from ncmi_plugins.onnx_graph.operators import straight_through
-from ncmi_plugins.stages.calibration import Range
 from ncmi_plugins.stages.float_graph import FloatGraph
-from ncmi_plugins.stages.qdq import LEVELS, Layer, Plan, integer_nodes
+from ncmi_plugins.stages.qdq import Plan, Quantiser, levels_of
 
 
 class RoundedWeights(nn.Module):
@@ -26,30 +25,26 @@ class RoundedWeights(nn.Module):
         return straight_through(weight, (weight / scale).round() * scale)
 
 
-def _rounded(bounds: Range, x: Tensor) -> Tensor:
-    scale = (bounds[1] - bounds[0]) / 255
-    return torch.fake_quantize_per_tensor_affine(x.float(), scale, round(-bounds[0] / scale), 0, 255)
-
-
 def train_aware(
-    source: FloatGraph,
-    layers: dict[str, Layer],
-    plan: Plan,
-    ranges: dict[str, Range],
-    fit: Callable[[nn.Module, nn.Linear | None], object],
+    source: FloatGraph, quantiser: Quantiser, plan: Plan, fit: Callable[[nn.Module, nn.Linear | None], object]
 ) -> ModelProto:
-    """The float graph, with weights that suit the plan and these ranges."""
+    """The float graph, with weights that suit the plan and the quantiser's ranges."""
     module = executor_for(source.runner, source.inputs[:4], torch.device("cpu"))
+    ranges = quantiser.statistics.ranges
+    target = quantiser.target
     users = surgery.consumers(source.graph.graph)
-    for node in integer_nodes(source.graph, plan, set(ranges)):
-        for name in (*node.input, *(() if node.op_type in ("Gemm", "MatMul") else node.output)):
+    for node in quantiser.integer_nodes(plan):
+        gives_floats = target.signed or node.op_type in ("Gemm", "MatMul")
+        for name in (*node.input, *(() if gives_floats else node.output)):
             fused = [user.op_type for user in users[name]] in (["Relu"], ["Clip"])  # rounded once, after that
             if name in ranges and not fused:
-                module.taps[name] = partial(_rounded, ranges[name])
+                module.taps[name] = partial(target.rounded, ranges[name])
     rounded = []
     for name, mode in plan.items():
-        if mode != "float" and (layer := module.layer_at.get(layers[name].node.output[0])) is not None:
-            rounded.append(parametrize.register_parametrization(layer, "weight", RoundedWeights(LEVELS[mode])))
+        if mode != "float" and (layer := module.layer_at.get(quantiser.layers[name].node.output[0])) is not None:
+            rounded.append(
+                parametrize.register_parametrization(layer, "weight", RoundedWeights(levels_of(mode, target)))
+            )
     fit(module, module.head)
     for layer in rounded:
         parametrize.remove_parametrizations(layer, "weight", leave_parametrized=False)

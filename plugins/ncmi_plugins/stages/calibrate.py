@@ -52,6 +52,7 @@ class Calibrate(Stage):
     """Divides the logits by the temperature that best fits the selection images. No prediction changes."""
 
     needs_selection = True
+    follows_any = True
     label = "calibrated"
 
     def apply(self, model: Subject, context: StageContext) -> Iterator[Candidate]:

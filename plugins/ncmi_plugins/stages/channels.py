@@ -1,16 +1,19 @@
 """A graph's channels as groups that can only be removed together, found by torch-pruning."""
 
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch_pruning as tp
-from onnx import ModelProto
+from onnx import ModelProto, NodeProto
 from torch import Tensor, nn
 
 from ncmi_plugins.onnx_graph import surgery
 from ncmi_plugins.onnx_graph.executor import GraphModule
 from ncmi_plugins.onnx_graph.runtime import Runner
+
+_ELEMENTWISE = {"Add", "Mul", "Div", "Pow", "Erf", "Tanh", "Sigmoid", "Relu", "Gelu", "HardSwish", "Clip", "Identity"}
 
 
 def with_flatten(runner: Runner, example: Tensor) -> ModelProto:
@@ -33,21 +36,29 @@ def with_flatten(runner: Runner, example: Tensor) -> ModelProto:
     return model
 
 
+def _only_feeds_layers(name: str, users: dict[str, list[NodeProto]]) -> bool:
+    """With nothing but an activation on the way."""
+    return bool(users[name]) and all(
+        (node.op_type in ("MatMul", "Gemm") and node.input[0] == name)
+        or (node.op_type in _ELEMENTWISE and _only_feeds_layers(node.output[0], users))
+        for node in users[name]
+    )
+
+
 class Channels:
     """A group is named by the output tensor of its first layer."""
 
     def __init__(self, runner: Runner, example: Tensor) -> None:
-        self.module = module = GraphModule(runner.model, runner.scores, runner.batch)
+        self.module = module = GraphModule(runner.model, runner.scores, runner.batch).to(example.device)
         self.example = example[:2]
-        self.layers: dict[str, Any] = {
-            name: m for name, m in module.layer_at.items() if isinstance(m, nn.Conv2d | nn.Linear)
-        }
+        self.layers = module.weighted
+        self._runner = runner
         self.kept = {name: list(range(len(layer.weight))) for name, layer in self.layers.items()}  # output channels
         self.first_widths = {name: len(kept) for name, kept in self.kept.items()}
-        self._places: dict[Any, int] = {}  # how often in an image each layer's weights are applied
+        self.places: dict[Any, int] = {}  # how often in an image each layer's weights are applied
 
         def count(layer: Any, _: Any, output: Tensor) -> None:
-            self._places[layer] = output[0].numel() // len(layer.weight)
+            self.places[layer] = output.numel() // len(layer.weight) // (runner.batch or len(self.example))
 
         hooks = [layer.register_forward_hook(count) for layer in self.layers.values()]
         with torch.enable_grad(), warnings.catch_warnings(action="ignore"):
@@ -56,11 +67,23 @@ class Channels:
             hook.remove()
 
     def names(self) -> list[str]:
-        """Every group but the one that holds the class scores."""
-        name_of = {layer: name for name, layer in self.layers.items()}
-        last = list(self.layers.values())[-1:]
-        roots = [group[0].dep.target.module for group in self._graph.get_all_groups(ignored_layers=last)]
-        return sorted((name_of[root] for root in roots), key=list(self.layers).index)
+        """Every group but the one that holds the class scores. Of a transformer's, only those within its MLPs."""
+        graph = self._runner.model.graph
+        made_by = surgery.producers(graph)
+        users = surgery.consumers(graph)
+        names = []
+        covered = set()
+        for name, layer in list(self.layers.items())[:-1]:
+            in_reach = made_by[name].op_type != "MatMul" or _only_feeds_layers(name, users)
+            if layer not in covered and getattr(layer, "groups", 1) == 1 and in_reach:
+                members = {
+                    dependency.target.module
+                    for dependency, _ in self.group(name, [0])
+                    if self._graph.is_out_channel_pruning_fn(dependency.handler)
+                }
+                covered |= members
+                names += [] if list(self.layers.values())[-1] in members else [name]
+        return names
 
     def width(self, name: str) -> int:
         return len(self.layers[name].weight)
@@ -79,12 +102,12 @@ class Channels:
             layer = item.dep.target.module
             # A depthwise layer only passes on what another made.
             if (
-                layer in self._places
+                layer in self.places
                 and getattr(layer, "groups", 1) == 1
                 and self._graph.is_out_channel_pruning_fn(item.dep.handler)
             ):
                 own = sum((w.detach() * w.grad).reshape(len(w), -1).sum(1) for w in layer.parameters())
-                slope.index_add_(0, torch.tensor(item.root_idxs), torch.as_tensor(own)[item.idxs])
+                slope.index_add_(0, torch.tensor(item.root_idxs), torch.as_tensor(own).cpu()[item.idxs])
         return slope
 
     def remove(self, name: str, channels: list[int]) -> None:
@@ -97,17 +120,13 @@ class Channels:
             self.kept[own] = [old for place, old in enumerate(self.kept[own]) if place not in gone.get(layer, ())]
         group.prune()
 
-    def macs(self) -> int:
-        return sum(layer.weight.numel() * places for layer, places in self._places.items())
-
-    def macs_per_channel(self, name: str) -> float:
+    def cost_per_channel(self, name: str, cost: Callable[[Any], float]) -> float:
+        """`cost` is that of a whole layer."""
         shares = {}
         for dependency, indices in self.group(name, [0]):
-            if (layer := dependency.target.module) in self._places:
+            if (layer := dependency.target.module) in self.places:
                 outward = self._graph.is_out_channel_pruning_fn(dependency.handler) or getattr(layer, "groups", 1) > 1
-                shares[layer, outward] = (
-                    layer.weight.numel() * self._places[layer] * len(indices) / layer.weight.shape[0 if outward else 1]
-                )
+                shares[layer, outward] = cost(layer) * len(indices) / layer.weight.shape[0 if outward else 1]
         return sum(shares.values())
 
     @torch.no_grad()

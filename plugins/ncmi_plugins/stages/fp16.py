@@ -10,6 +10,8 @@ from ncmi_audit.contracts import AuditError, Candidate, StageContext, Subject
 from ncmi_plugins.onnx_graph import surgery
 from ncmi_plugins.stages.calibration import extremes
 from ncmi_plugins.stages.float_graph import Compressor, FloatGraph
+from ncmi_plugins.stages.options import TargetOptions
+from ncmi_plugins.stages.targets import TARGETS
 
 _SAFE = float(np.finfo(np.float16).max) / 4  # room for images brighter than any seen
 
@@ -53,16 +55,21 @@ def _overflows(source: FloatGraph) -> bool:
 class Fp16(Compressor):
     """Half-precision weights and arithmetic; weights alone where that would overflow."""
 
+    options: TargetOptions
     final = True
+    leaves = 0.51
     advice = dict.fromkeys(
         ("max_size_mb", "max_latency_ms"), "Use --method int8, which halves the size again and is often faster."
     )
 
     def apply(self, model: Subject, context: StageContext) -> Iterator[Candidate]:
         source = FloatGraph(model, context)
+        target = TARGETS[self.options.target]
+        caveat = "" if target.timed_here else f" {target.where_it_ran()}"
         hindrance = " Some values would overflow half precision." if _overflows(source) else ""
         if not hindrance:
             summary = "Weights and arithmetic are in half precision. For a CPU, --goal latency picks the faster form."
+            summary += caveat
             half = Candidate("half precision", source.finished(_computed_in_half(source.graph)), summary)
             try:
                 degradation = context.evaluate(half)
@@ -74,7 +81,7 @@ class Fp16(Compressor):
                 # A CPU gains nothing from half-precision arithmetic, but it is what a GPU wants fp16 for.
                 if degradation.passes and context.goal == "size":
                     return
-        summary = f"Weights are stored in half precision, and arithmetic stays in float32.{hindrance}"
+        summary = f"Weights are stored in half precision, and arithmetic stays in float32.{hindrance}{caveat}"
         stored = Candidate("16-bit weights only", source.finished(_stored_in_half(source.graph)), summary)
         stored.scores["kl"] = context.evaluate(stored).kl
         yield stored

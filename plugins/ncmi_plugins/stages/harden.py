@@ -4,13 +4,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from types import MappingProxyType
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from ncmi_audit.contracts import Batch, Candidate, StageContext, Subject, Trainable, TrainConfig
 from ncmi_audit.record import Audit, Format, ModelRecord, Table, Verdict
-from ncmi_audit.toolkit import standard_error, unit_pixels
+from ncmi_audit.toolkit import unit_pixels
 from ncmi_plugins.perturbations.attacks import ascent, random_start, within
 from ncmi_plugins.perturbations.corruptions import TRAINED_KINDS, corrupt, distort
 from ncmi_plugins.stages.learn import Learning
@@ -19,9 +18,13 @@ from ncmi_plugins.stages.options import HardenOptions
 _EPSILON = 1 / 255
 _ATTACKED = 0.7  # of each batch
 _MAX_DROPS = {"corruptions": 3.0, "attack": 4.0}
-_STRENGTHS = (1.0, 0.85, 0.7, 0.55, 0.4, 0.25, 0.1)
-# The original teaches from the clean image, at twice the weight of the labels.
-_HARDENING = TrainConfig(lr=2.5e-4, steps=2400, optimizer="adamw", train_batch_norm=False, teacher_temperature=2)
+_STRENGTHS = (0.9, 0.8, 0.7, 0.55, 0.4, 0.25, 0.1)  # the last tenth costs more clean accuracy than it gains
+# The original teaches from the clean image, at four times the weight of the labels.
+_DISTIL_WEIGHT = 4.0
+_HARDENING = TrainConfig(
+    lr=2.5e-4, steps=4800, batch_size=32, optimizer="muon", train_batch_norm=False, teacher_temperature=2
+)
+_AGAINST_ATTACK_ALONE = replace(_HARDENING, lr=3e-4, steps=2400)
 
 
 def _groups(images: Tensor, start: float, stop: float, count: int) -> list[Tensor]:
@@ -33,10 +36,10 @@ def _groups(images: Tensor, start: float, stop: float, count: int) -> list[Tenso
 def corrupted(batch: Batch, _: nn.Module, generator: torch.Generator) -> Batch:
     """The first images of the batch get the trained kinds, and the next ones are distorted. A few get both."""
     images = unit_pixels(batch.images).clone()
-    for part in _groups(images, 0, 0.35, 8):
+    for part in _groups(images, 0, 0.32, 4):
         kind, severity = (int(torch.randint(choices, (), generator=generator)) for choices in (len(TRAINED_KINDS), 3))
         part.copy_(corrupt(part, TRAINED_KINDS[kind], severity, generator))
-    for part in _groups(images, 0.24, 0.58, 6):
+    for part in _groups(images, 0.18, 0.62, 4):
         part.copy_(distort(part, generator))
     return Batch(images, batch.labels, batch.clean)
 
@@ -49,12 +52,6 @@ def attacked(batch: Batch, network: nn.Module, generator: torch.Generator) -> Ba
     _, direction, _ = ascent(network, start, batch.labels[part])
     images[part] = within(start + 1.25 * _EPSILON * direction, images[part], _EPSILON)
     return Batch(images, batch.labels, batch.clean)
-
-
-def _soft_correct(logits: Tensor, labels: Tensor, scale: float) -> np.ndarray:
-    """Right or wrong, blurred across the decision boundary: its mean is nearly top-1, with less noise."""
-    rivals = logits.scatter(1, labels[:, None], -torch.inf).amax(1)
-    return ((logits.gather(1, labels[:, None])[:, 0] - rivals) / scale).sigmoid().numpy()
 
 
 def _score(model: ModelRecord, probe: str, name: str) -> float | None:
@@ -75,18 +72,13 @@ class Harden(Learning):
     )
 
     def __init__(self, options: HardenOptions) -> None:
-        super().__init__(options.model_copy(update={"distil_weight": 2.0} | options.given()))
+        super().__init__(options.model_copy(update={"distil_weight": _DISTIL_WEIGHT} | options.given()))
         self.max_drop = max(_MAX_DROPS[threat] for threat in options.harden)
         if "attack" in options.harden:  # it must be judged by a stronger attack than it was trained against
             self.suggests = {"apgd_restarts": 2}
 
     def _within_limit(self, candidate: Candidate, model: Subject, context: StageContext) -> None:
         """Blend the weights back towards the given model's, until the drop on the selection images fits the limit."""
-        sample = context.selection()
-        logits = model(sample.images).cpu().clamp(min=-1e4)
-        top = logits.topk(2).values
-        scale = max(1e-6, 0.1 * float((top[:, 0] - top[:, 1]).median()))
-        before = _soft_correct(logits, sample.labels, scale)
         assert isinstance(candidate.model, Trainable)
         weights = list(candidate.model.module.parameters())
         hardened = [weight.detach().clone() for weight in weights]
@@ -95,16 +87,15 @@ class Harden(Learning):
         for strength in _STRENGTHS:
             for weight, start, end in zip(weights, given, hardened, strict=True):
                 weight.data = torch.lerp(start.data, end, strength)
-            logits = context.subject(candidate.model)(sample.images).cpu().clamp(min=-1e4)
-            drop = before - _soft_correct(logits, sample.labels, scale)
-            rows.append([strength, -float(drop.mean())])
-            if drop.mean() + standard_error(drop) <= context.limit:
+            degradation = context.evaluate(replace(candidate))
+            rows.append([strength, -degradation.likely_drop])
+            if degradation.likely_drop + degradation.margin <= context.limit:
                 break
         candidate.scores["strength"] = strength
-        if strength < 1:
+        if strength < _STRENGTHS[0]:
             candidate.summary = f"To stay within --max-drop, only {strength:.0%} of the change in its weights was kept."
-        note = f"Estimated on {len(before):,} selection images. "
-        note += "The first that fits the limit with a standard error to spare is kept."
+        note = f"Estimated on {len(context.selection().labels):,} selection images. "
+        note += "The first that fits the limit with a margin for noise is kept."
         columns: dict[str, Format] = {"Change kept": "percent", "Clean top-1, points": "points"}
         candidate.exhibits.tables = [Table(title="Strength of the hardening", note=note, columns=columns, rows=rows)]
 
@@ -113,7 +104,7 @@ class Harden(Learning):
         transforms = [
             transform for name, transform in (("corruptions", corrupted), ("attack", attacked)) if name in threats
         ]
-        config = replace(_HARDENING, transforms=transforms)
+        config = replace(_HARDENING if "corruptions" in threats else _AGAINST_ATTACK_ALONE, transforms=transforms)
         for candidate in self.runs(model, context, config):
             self._within_limit(candidate, model, context)
             yield candidate

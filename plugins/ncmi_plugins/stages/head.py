@@ -14,7 +14,7 @@ MOST_IMAGES = 20_000
 _INVERSE_PENALTY = 0.03  # on features of unit variance
 
 
-def _head_of(copy: Trainable) -> nn.Linear:
+def head_of(copy: Trainable) -> nn.Linear:
     if copy.head is None or copy.head.out_features == 1:
         raise Unsupported(
             "it does not end in a linear layer with an output for each class", "Give a model that does, or use `train`."
@@ -23,11 +23,13 @@ def _head_of(copy: Trainable) -> nn.Linear:
 
 
 @torch.no_grad()
-def _features(model: Subject, copy: Trainable, batches: Iterable[Sample]) -> tuple[np.ndarray, np.ndarray]:
+def features_of(
+    model: Subject, module: nn.Module, head: nn.Linear, batches: Iterable[Sample]
+) -> tuple[np.ndarray, np.ndarray]:
     features: list[Tensor] = []
     labels = []
-    module = copy.module.to(model.device).eval()
-    with _head_of(copy).register_forward_pre_hook(lambda _, inputs: features.append(inputs[0].flatten(1).cpu())):
+    module.to(model.device).eval()
+    with head.register_forward_pre_hook(lambda _, inputs: features.append(inputs[0].flatten(1).cpu())):
         for batch in track(batches, "Computing features"):
             module(model.normalise(batch.images.to(model.device)))
             labels.append(batch.labels)
@@ -39,8 +41,8 @@ def fit_head(model: Subject, copy: Trainable, batches: Iterable[Sample]) -> None
     """Logistic regression, written into the copy's head."""
     from sklearn.linear_model import LogisticRegression
 
-    head = _head_of(copy)
-    features, labels = _features(model, copy, batches)
+    head = head_of(copy)
+    features, labels = features_of(model, copy.module, head, batches)
     centre = features.mean(0) * (head.bias is not None)
     scale = float(np.sqrt(features.var(0).mean())) or 1.0
     with warnings.catch_warnings(action="ignore"):  # a head that has not quite converged serves as well
@@ -66,7 +68,7 @@ class NewHead(Stage):
     needs_training = True
 
     def check(self, model: Subject) -> None:
-        _head_of(model.trainable())
+        head_of(model.trainable())
 
     def apply(self, model: Subject, context: StageContext) -> Iterator[Candidate]:
         copy = model.trainable()

@@ -1,0 +1,42 @@
+"""Rounding a layer's weights so that its outputs change least (GPTQ, arXiv 2210.17323)."""
+
+import torch
+from torch import Tensor
+
+FOUR_BITS = (-8, 7)
+_BLOCK = 64  # columns whose errors are passed on to the rest at once
+
+
+def _scales(weights: Tensor, importance: Tensor, bounds: tuple[int, int]) -> Tensor:
+    """For each row the step with the least error. With few levels, that clips the largest weights."""
+    widest = torch.maximum(weights.amin(1) / bounds[0], weights.amax(1) / bounds[1]).clamp(min=1e-12)
+    trials = widest * torch.linspace(0.5, 1, 11, device=weights.device)[:, None]
+    errors = [
+        ((weights / scale[:, None]).round().clamp(*bounds) * scale[:, None] - weights).square() @ importance
+        for scale in trials
+    ]
+    return trials.gather(0, torch.stack(errors).argmin(0, keepdim=True))[0]
+
+
+def compensated(matrix: Tensor, gram: Tensor, columns: int, bounds: tuple[int, int]) -> tuple[Tensor, Tensor]:
+    """The matrix with its first `columns` on a grid, and each row's step. `gram` is that of the layer's inputs.
+
+    Columns are rounded in turn, the loudest input's first, and the later ones make up for the error. So does the bias,
+    which comes last and is not rounded.
+    """
+    scale = _scales(matrix[:, :columns], gram.diagonal()[:columns], bounds)
+    order = torch.arange(len(gram), device=gram.device)
+    order[:columns] = gram.diagonal()[:columns].argsort(descending=True)
+    # With gram = R·Rᵀ and R upper triangular, the best value of a column follows from the errors of those before it.
+    backwards = order.flip(0)
+    factor = torch.linalg.cholesky(gram[backwards][:, backwards]).flip(0, 1)
+    factor = factor / factor.diagonal()
+    exact = (matrix[:, order] / scale[:, None]).T.contiguous()
+    levels = exact.clone()
+    for start in range(0, len(gram), _BLOCK):
+        stop = min(start + _BLOCK, len(gram))
+        levels[start:stop].addmm_(factor[:start, start:stop].T, exact[:start] - levels[:start])
+        for column in range(start, min(stop, columns)):
+            levels[column].round_().clamp_(*bounds)
+            levels[column + 1 : stop].addr_(factor[column, column + 1 : stop], exact[column] - levels[column])
+    return (levels.T * scale[:, None])[:, order.argsort()], scale
