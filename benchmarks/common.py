@@ -18,6 +18,7 @@ import numpy as np
 
 WORK = Path(os.environ.get("NCMI_AUDIT_BENCHMARK_WORK", Path(__file__).parent / "work")).absolute()
 CIFAR100 = {"mean": "0.5071,0.4867,0.4408", "std": "0.2675,0.2565,0.2761"}
+CIFAR100_TEST = "data/cifar100/test-00000-of-00001.parquet"
 
 
 def shared(path: str) -> Path:
@@ -156,6 +157,49 @@ def photo_ninths(ninth: int) -> tuple[Path, Path]:
         for part, chosen in parts.items()
     )
     return calibration, scored
+
+
+def photo_splits(draw: int) -> Path:
+    """One ninth of the photos as train, another as val, and the other 420 as test, whose folder is returned."""
+    files, labels, names = rows("photos", "test")
+    order = np.argsort(np.array(names)[labels], kind="stable")
+    ninth = np.arange(len(order)) % 9
+    parts = {"train": ninth == draw, "val": ninth == draw + 4, "test": (ninth != draw) & (ninth != draw + 4)}
+    for split, part in parts.items():
+        chosen = order[part]
+        write_folder(WORK / "data" / f"photos-{draw}" / split, [files[i] for i in chosen], labels[chosen], names)
+    return WORK / "data" / f"photos-{draw}" / "test"
+
+
+def divergences(original: Path | str, others: Sequence[Path | str], **flags: object) -> list[float]:
+    """The KL of each from the original, on the sign-off split."""
+    import torch
+
+    from ncmi_audit.settings import ModelEntry
+    from ncmi_audit.toolkit import divergence
+
+    with opened(Path(original), **flags) as (job, first):
+        pixels = job.images.pixels(job.images.sign_off, first.recipe.geometry)
+        models = [first, *(job.load(ModelEntry(source=str(path), **first.preparation().given())) for path in others)]
+        before, *after = (torch.cat(list(m.stream(pixels, range(len(pixels.split))))).log_softmax(1) for m in models)
+    return [float(divergence(before, each)) for each in after]
+
+
+def cifar100_resnet56() -> Path:
+    """The shared checkpoint as ONNX, with its preprocessing and class names."""
+    if not (path := WORK / "models" / "cifar100_resnet56.onnx").exists():
+        import torch
+
+        from ncmi_audit.toolkit import metadata
+
+        stated = json.loads(shared("expected.json").read_text())["cifar100_resnet56.pt"]
+        flags = {"arch": "resnet56", "mean": stated["mean"], "std": stated["std"], "limit": 200}
+        with opened(shared("models/cifar100_resnet56.pt"), data=shared(CIFAR100_TEST), **flags) as (_, model):
+            graph = model.model.to_onnx(torch.zeros(4, 3, 32, 32).normal_())
+            metadata.stamp(graph, model.preparation())
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(graph.SerializeToString())
+    return path
 
 
 def speedups(original: Path, others: Sequence[Path | str]) -> list[float]:

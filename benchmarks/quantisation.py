@@ -29,6 +29,7 @@ from common import (
 from onnxruntime import InferenceSession, quantization
 
 from ncmi_audit.data.pixels import Pixels
+from ncmi_plugins.onnx_graph import surgery
 
 # The limit in points, and whether NNCF's accuracy-aware mode is run as a peer.
 MODELS = {
@@ -36,6 +37,7 @@ MODELS = {
     "resnet18.tv_in1k": (0.5, False),
     "mobilenetv3_small_100.lamb_in1k": (1.0, True),
     "efficientnet_b0.ra_in1k": (1.0, True),
+    "vit_tiny_patch16_224.augreg_in21k_ft_in1k": (1.0, False),
 }
 
 
@@ -52,14 +54,36 @@ def feeds(model, inputs):
     return [{name: np.ascontiguousarray(image[None])} for image in inputs]
 
 
+class Reader(quantization.CalibrationDataReader):
+    def __init__(self, model, inputs):
+        self.rest = iter(feeds(model, inputs))
+
+    def get_next(self):
+        return next(self.rest, None)
+
+
 def stock(model, target, inputs, labels, limit):
-    class Reader(quantization.CalibrationDataReader):
-        rest = iter(feeds(model, inputs))
+    quantization.quantize_static(model, target, Reader(model, inputs))
 
-        def get_next(self):
-            return next(self.rest, None)
 
-    quantization.quantize_static(model, target, Reader())
+def stock_per_channel(model, target, inputs, labels, limit, **extra):
+    """As its own guide advises for x86: prepared first, with unsigned activations and a scale for each channel."""
+    onnx.save(surgery.raise_opset(onnx.load(model), 13), target)
+    quantization.quant_pre_process(target, target, skip_symbolic_shape=True)
+    settings = {"per_channel": True, "activation_type": quantization.QuantType.QUInt8, "extra_options": extra}
+    quantization.quantize_static(target, target, Reader(model, inputs), **settings)
+
+
+def stock_weights_only(model, target, inputs, labels, limit):
+    """It has no such mode for convolutions, so the pairs around the activations are taken out again."""
+    stock_per_channel(model, target, inputs, labels, limit, QDQKeepRemovableActivations=True, QuantizeBias=False)
+    graph = onnx.load(target)
+    constants = {tensor.name for tensor in graph.graph.initializer}
+    for node in graph.graph.node:
+        if node.op_type.endswith("uantizeLinear") and node.input[0] not in constants:
+            node.CopyFrom(onnx.helper.make_node("Identity", node.input[:1], node.output))
+    surgery.tidy(graph)
+    onnx.save(graph, target)
 
 
 def nncf_accuracy_aware(model, target, inputs, labels, limit):
@@ -106,6 +130,8 @@ def one_round(name, ninth):
     files |= {"int8, best with half the MACs in integers": folder / "half.onnx"} if hard else {}
     for label, peer in {
         "stock quantize_static": stock,
+        "stock, per channel": stock_per_channel,
+        "stock, weights only": stock_weights_only,
         **({"NNCF accuracy-aware, first ninth only": nncf_accuracy_aware} if hard and ninth == 0 else {}),
     }.items():
         if not (target := folder / f"{peer.__name__}.onnx").exists():

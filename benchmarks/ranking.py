@@ -12,7 +12,7 @@ from scipy.stats import spearmanr
 from ncmi_audit.analysis.candidates import CandidateEvaluator
 from ncmi_audit.contracts import Sample
 from ncmi_audit.data.geometry import Geometry, open_picture
-from ncmi_plugins.stages.int8 import RANKINGS
+from ncmi_plugins.stages.layer_harm import RANKINGS
 
 MODELS = {"cifar10_resnet8": (0.247, 0.2435, 0.2615), "cifar10_resnet32": (0.2023, 0.1994, 0.201)}
 MEAN, CALIBRATION, DRAWS = (0.4914, 0.4822, 0.4465), 100, 5
@@ -26,7 +26,7 @@ def correlations(name, pixels, labels):
     for path, part in zip(files.values(), (draws[0], held), strict=True):
         np.savez(path, images=pixels[part].numpy(), labels=labels[part].numpy())
     with opened(shared(f"models/{name}.onnx"), mean=MEAN, std=MODELS[name], **files) as (job, model):
-        evaluators = [CandidateEvaluator(model, Sample(pixels[part], labels[part]), 0.01, 0.1) for part in draws]
+        evaluators = [CandidateEvaluator(model, Sample(pixels[part], labels[part]), 0.01, 0.1, False) for part in draws]
         yield from ranked(name, job, model, evaluators, Sample(pixels[held], labels[held]))
 
 
@@ -35,7 +35,8 @@ def ranked(name, job, model, evaluators, held):
     random = np.random.default_rng(0)
     right = model(held.images).argmax(1) == held.labels
     # Eight bits do these networks almost no harm, so the ranges are widened until five bits are in use.
-    first.statistics.ranges = {tensor: (8 * low, 8 * high) for tensor, (low, high) in first.statistics.ranges.items()}
+    ranges = first.quantiser.statistics.ranges
+    ranges |= {tensor: (8 * low, 8 * high) for tensor, (low, high) in ranges.items()}
     plans = {
         "layers": [
             {other: "integer" if other == layer else "float" for other in first.layers} for layer in first.layers
@@ -53,7 +54,8 @@ def ranked(name, job, model, evaluators, held):
             np.mean([np.nan_to_num(spearmanr(list(map(rank, draw)), truth)[0]) for draw in damages])
             for rank in RANKINGS.values()
         )
-        yield [name, f"{len(own)} {kind}", *(f"{value:.2f}" for value in found)]
+        estimate = f"{spearmanr(list(first.harm.values()), truth)[0]:.2f}" if kind == "layers" else ""
+        yield [name, f"{len(own)} {kind}", *(f"{value:.2f}" for value in found), estimate]
 
 
 def main():
@@ -63,7 +65,7 @@ def main():
     body = [row for name in MODELS for row in correlations(name, pixels, torch.from_numpy(labels[order]).long())]
     table(
         "Spearman with the real harm, mean of five calibration sets",
-        ["Model", "Ranked", "KL", "Change in NCMI", "Top-1"],
+        ["Model", "Ranked", "KL", "Change in NCMI", "Top-1", "KL from one backward pass, on the first set"],
         body,
     )
 

@@ -46,6 +46,7 @@ class Series(Part):
     labels: list[str] = []
     sizes: list[float] = []
     line: bool = True
+    named: bool = True  # else its points show their labels only on hover
     guide: bool = False  # a dashed reference line
 
 

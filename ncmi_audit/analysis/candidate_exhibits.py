@@ -40,25 +40,30 @@ def _chart(choice: Choice, cost: str, label: str, kind: Format) -> Chart:
         "chosen": [choice.chosen],
         "as given": [choice.given],
     }
+    floor = -(choice.limit or 0)
+    # One hopeless candidate must not flatten the rest.
+    bottom = min(5 * floor, -2 * choice.chosen.degradation.likely_drop, -0.01)
     series = [
         Series(
             name=name,
             x=[getattr(row, cost) for row in rows],
-            y=[-row.degradation.likely_drop for row in rows],
+            y=[max(bottom, -row.degradation.likely_drop) for row in rows],
             labels=[row.name for row in rows],
+            sizes=[1 if row is choice.chosen else 0.2 for row in rows],
             line=False,
+            named=False,
         )
         for name, rows in groups.items()
         if rows
     ]
     costs = [x for each in series for x in each.x if x is not None]
     changes = [y for each in series for y in each.y if y is not None]
-    floor = -(choice.limit or 0)
     series.append(Series(name="limits", x=[min(costs), max(costs)], y=[floor, floor], guide=True))
     if (most := getattr(choice.budget, cost)) <= 2 * max(costs):
         series.append(Series(x=[most, most], y=[min(*changes, floor), max(changes)], guide=True))
     return Chart(
         title=f"Accuracy and {cost}",
+        note=f"Any that loses more than {-100 * bottom:.2g} points is drawn there." * (bottom in changes),
         x_label=label,
         y_label="likely change in top-1, points",
         x_format=kind,
@@ -85,8 +90,8 @@ def _table(choice: Choice) -> Table:
     }
     note = f"On {choice.images}, none of them in the sign-off split; latency is for one image."
     if choice.limit is not None and len(choice.rows) > 1:
-        note += f" A candidate passes if it loses no class, and at most {100 * choice.limit:g} in points of top-1"
-        note += " with a margin for noise. It is on the front if none is as good in size, latency and accuracy."
+        note += f" A candidate passes if it loses no class, and its likely drop, with a margin for noise, is within"
+        note += f" {100 * choice.limit:g} point(s). It is on the front if none is as good in size, latency and accuracy."
     if any(row.file for row in rows):
         columns["Front's file"] = ("text", [row.file for row in rows])
         note += " The front's files lie beside this report; only the chosen one was signed off."

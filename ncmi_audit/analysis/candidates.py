@@ -40,6 +40,17 @@ def _blurred_drops(before: Tensor, after: Tensor, labels: Tensor) -> np.ndarray:
     return ((lead(before) / blur).sigmoid() - (lead(after) / blur).sigmoid()).numpy()
 
 
+def _decisive_kl(before: Tensor, after: Tensor) -> np.ndarray:
+    """Each image's KL over its two likeliest classes and the rest as one. Shifts within the rest change no answer."""
+    top = before.topk(2).indices
+
+    def three(logits: Tensor) -> Tensor:
+        scores = logits.double().log_softmax(1)
+        return torch.cat([scores.gather(1, top), scores.scatter(1, top, -1e4).logsumexp(1, keepdim=True)], 1)
+
+    return (three(before).exp() * (three(before) - three(after))).sum(1).numpy()
+
+
 class CandidateEvaluator:
     """`limit` and `class_limit` are the drops in top-1 and in a class's recall that are allowed, as fractions.
 
@@ -75,8 +86,10 @@ class CandidateEvaluator:
         )
         vetoed = least_drop > self._limit or _class_drop(before, after, labels) > self._class_limit
         estimates = [(_DROP_PER_KL * kl, _MARGIN_PER_KL * kl)]
-        if self._unseen:  # retraining moves the outputs far, and not at random
-            drops = _blurred_drops(before, after, labels)
+        if self._unseen:
+            drops = _DROP_PER_KL * _decisive_kl(before, after)
+            estimates.append((float(drops.mean()), 2 * standard_error(drops)))
+            drops = _blurred_drops(before, after, labels)  # retraining moves the outputs far, and not at random
             estimates.append((float(drops.mean()), standard_error(drops) + 1 / len(drops)))
         likely_drop, margin = min(estimates, key=sum)
         return Degradation(

@@ -90,11 +90,11 @@ class Files:
         """Write a graph that will not be signed off, under a name that no input and no user's file has."""
         job = self._job
         for number in count(1):
-            name = f"{self._names['result'].stem}-front-{number}{_ONNX}"
+            name = f"front-{number}{_ONNX}"
             with suppress(AuditError):
                 protect([*job.inputs, *filter(None, [job.settings.output])], [job.workspace.folder / name])
                 check_own(job.workspace.folder / name)
-                if not (job.workspace.staging / name).exists():
+                if not (job.workspace.staging / name).exists() and Path(name) not in self._names.values():
                     break
         _save(candidate, job.workspace.staging / name, model)
         return name

@@ -21,7 +21,7 @@ def show(value: float | str | None, kind: Format = "number") -> str:
         case "percent":
             text = f"{value:.1%}" if value == 0 or abs(value) >= 0.001 else f"{value:.2%}"
         case "points":
-            text = f"{100 * value:+.2f}"
+            text = f"{round(100 * value, 2) + 0:+.2f}"
         case "size":
             text = f"{value / 1e6:,.2f} MB" if value >= 1e6 else f"{value / 1e3:,.1f} kB"
         case _:

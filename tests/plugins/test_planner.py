@@ -74,12 +74,12 @@ def test_auto_goes_on_halving_while_accuracy_holds(plan):
 def test_when_nothing_fits_it_gives_both_sides_and_its_advice_works(plan):
     flags = {"max_size_mb": 0.02, "recover": "never"}
     Path("out").mkdir()
-    Path("out/model-compressed-front-1.onnx").write_text("mine")
+    Path("out/front-1.onnx").write_text("mine")
     report = plan(status=3, out="out", **flags)
     advice = next(gate["advice"] for gate in report.json["gates"] if not gate["passed"])
     name, needs = re.search(r"(\S+\.onnx) has .*? keeps its accuracy: it needs (.*?)\. ", advice).groups()
     assert (report.folder / name).stat().st_size < 75_000 and "training images" in advice
-    assert Path("out/model-compressed-front-1.onnx").read_text() == "mine"
+    assert Path("out/front-1.onnx").read_text() == "mine"
     plan(**flags | {"max_size_mb": shlex.split(needs)[1]})
 
 

@@ -25,6 +25,11 @@ def _has_batch_norm(module: nn.Module) -> bool:
     return any(isinstance(layer, nn.modules.batchnorm._BatchNorm) for layer in module.modules())
 
 
+def bears_new_statistics(module: nn.Module) -> bool:
+    """Mobile networks lose more from new batch-norm statistics than they gain; plain ResNets gain."""
+    return not any(isinstance(layer, nn.Conv2d) and layer.groups > 1 for layer in module.modules())
+
+
 def _needs_adamw(module: nn.Module) -> bool:
     """Transformers and their kin, told by their many linear layers, hardly learn under SGD."""
     return sum(isinstance(layer, nn.Linear) for layer in module.modules()) >= 8 and not _has_batch_norm(module)
@@ -64,9 +69,7 @@ class FineTune(Learning):
 
     def _config(self, module: nn.Module, new_classes: bool) -> TrainConfig:
         if new_classes:
-            # Mobile networks lose more from new batch-norm statistics than they gain; plain ResNets gain.
-            depthwise = any(isinstance(layer, nn.Conv2d) and layer.groups > 1 for layer in module.modules())
-            return replace(_TRANSFER, train_batch_norm=not depthwise)
+            return replace(_TRANSFER, train_batch_norm=bears_new_statistics(module))
         return replace(GENTLE, optimizer="adamw", lr=1e-5) if _needs_adamw(module) else GENTLE
 
     def apply(self, model: Subject, context: StageContext) -> Iterator[Candidate]:

@@ -14,9 +14,10 @@ from ncmi_plugins.onnx_graph.export import export
 from ncmi_plugins.onnx_graph.graft import grafted
 from ncmi_plugins.onnx_graph.runtime import Runner
 from ncmi_plugins.stages.head import features_of, head_of
+from ncmi_plugins.stages.learn import bears_new_statistics
 from ncmi_plugins.stages.trainee import Trainee
 
-_PRETRAINED = TrainConfig(lr=1e-3, steps=3000, optimizer="adamw", weight_decay=0.05, teacher_temperature=4)
+_PRETRAINED = TrainConfig(lr=3e-4, steps=3000, optimizer="adamw", weight_decay=0.05, teacher_temperature=4)
 _FRESH = replace(_PRETRAINED, lr=4e-3, steps=20_000, epochs=60, pretrained=False)
 _IMAGENET = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 _SMALLEST_SIDE = 112  # a network made for photos sees too little of a smaller image
@@ -151,8 +152,7 @@ def student_of(teacher: Subject, context: StageContext, name: str) -> Trainee:
 
     short = Path(name).name.rpartition(":")[2]
     summary = f"It was distilled into {short}, from {'pretrained' if pretrained else 'fresh'} weights."
-    trainee = Trainee(
-        short.partition(".")[0], summary, student, copy.head, _PRETRAINED if pretrained else _FRESH, graph
-    )
+    config = replace(_PRETRAINED, train_batch_norm=bears_new_statistics(student)) if pretrained else _FRESH
+    trainee = Trainee(short.partition(".")[0], summary, student, copy.head, config, graph)
     trainee.graph()  # one that cannot be exported is refused before it is trained
     return trainee
