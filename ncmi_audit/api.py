@@ -12,7 +12,8 @@ from torch import nn
 from ncmi_audit import registry
 from ncmi_audit.config import combine
 from ncmi_audit.contracts import Split
-from ncmi_audit.data.live import as_given, as_split
+from ncmi_audit.data.live import as_split
+from ncmi_audit.distributed import alone
 from ncmi_audit.errors import AuditError
 from ncmi_audit.jobs.dispatch import execute
 from ncmi_audit.jobs.job import Request
@@ -20,7 +21,7 @@ from ncmi_audit.jobs.sign_off import Outcome
 from ncmi_audit.settings import ModelEntry, Settings
 
 Location: TypeAlias = str | os.PathLike[str]
-Data: TypeAlias = Sequence[Any] | torch.utils.data.Dataset | Location
+Data: TypeAlias = Sequence[Any] | torch.utils.data.Dataset | torch.utils.data.DataLoader | Location
 
 
 @contextmanager
@@ -47,17 +48,18 @@ def _check_names(function: str, options: dict[str, Any]) -> None:
         raise AuditError(f"{function}() has no option {min(unknown)}.", "Its options are the command's flags.")
 
 
-def _live_splits(data: Data, train: Data | None, settings: Settings) -> dict[str, Split]:
-    splits = {} if _is_location(data) else {"data": as_split(data, settings)}
-    if train is None or _is_location(train):
-        return splits
-    audited = splits.get("data")
-    # Both must have the same normalisation undone, even where it was inferred.
-    splits["train"] = training = as_split(train, (audited and audited.normalisation) or settings)
-    if audited and audited.classes != training.classes:  # in both, a label is an output index
-        names = max(audited.classes, training.classes, key=len)
-        splits = {name: replace(split, classes=names) for name, split in splits.items()}
-    return splits
+def _live_splits(data: Data, train: Data | None, settings: Settings) -> tuple[dict[str, Split], dict[str, Any]]:
+    """With the model options that they call for."""
+    live = None if _is_location(data) else as_split(data, settings)
+    splits = {"data": live.split} if live else {}
+    if train is not None and not _is_location(train):
+        audited = splits.get("data")
+        # Both must have the same normalisation undone, even where it was inferred.
+        splits["train"] = training = as_split(train, (audited and audited.normalisation) or settings).split
+        if audited and audited.ordered and training.ordered:  # in both, a label is an output index
+            names = max(audited.classes, training.classes, key=len)
+            splits = {name: replace(split, classes=names) for name, split in splits.items()}
+    return splits, live.options if live else {}
 
 
 def _call(
@@ -68,13 +70,12 @@ def _call(
     flags = {key: value for key, value in options.items() if value is not None}
     flags |= {key: value for key, value in (("data", data), ("train", train)) if _is_location(value)}
     settings = combine({}, flags if _is_location(data) else flags | {"split": "data"})
-    splits = _live_splits(data, train, settings)
+    splits, own = _live_splits(data, train, settings)
     live = None if _is_location(model) else model
     source = (name or type(model).__name__) if live is not None else str(model)
-    own = {} if _is_location(data) else as_given(data, settings)
     settings.models = [ModelEntry(source=source, name=name or (source if live is not None else None), **own)]
     stated = "".join(f", {key}={value!r}" for key, value in options.items())
-    with _borrowed(live) if isinstance(live, nn.Module) else nullcontext():
+    with alone(), _borrowed(live) if isinstance(live, nn.Module) else nullcontext():
         outcome = execute(Request(kind, f"ncmi_audit.{function}(model, dataset{stated})", settings, live, splits))
     assert outcome, "every process is its own leader here"
     return outcome
@@ -85,8 +86,8 @@ def audit(model: nn.Module | Location, dataset: Data, name: str | None = None, *
 
     Args:
         model: A module, which comes back unchanged; or a path or hub name, as the command line takes.
-        dataset: An indexable dataset of (image, label) pairs, or a path as for `--data`. Float tensors reach the
-            model as the dataset gives them, unless they are pixels in [0, 1] and `mean` and `std` are given. PIL
+        dataset: A dataset or DataLoader of (image, label) pairs or dicts, or a path as for `--data`. Float tensors
+            reach the model as the dataset gives them, unless they are pixels and `mean` and `std` are given. PIL
             images and arrays are treated as files are.
         name: The model's name in the report.
         **options: The flags of `ncmi-audit run`, with underscores. With `stages`, a list of names or of tables such

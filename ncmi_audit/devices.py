@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
+from typing import Any
 
 import torch
 
@@ -34,13 +35,26 @@ def cores() -> int:
 
 @contextmanager
 def exact_arithmetic() -> Iterator[None]:
-    """Turn TF32 off: it keeps ten bits of mantissa, enough to move predictions."""
-    before = torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32
-    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
-    try:
+    """Plain float32 with gradients, whatever the caller has set. TF32 is coarse enough to move predictions."""
+    backends: Any = torch.backends
+    mkldnn = backends.mkldnn
+    switches = (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn, mkldnn.matmul, mkldnn.conv, mkldnn.rnn)
+    with ExitStack() as stack:
+        for switch in switches:
+            stack.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
+        # Torch refuses to read its older switches while they disagree with the newer ones, so both kinds are set.
+        with suppress(RuntimeError):
+            stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            torch.set_float32_matmul_precision("highest")
+        with suppress(RuntimeError):
+            stack.callback(setattr, backends.cudnn, "allow_tf32", backends.cudnn.allow_tf32)
+            backends.cudnn.allow_tf32 = False
+        for switch in switches:
+            switch.fp32_precision = "ieee"
+        for device in ("cpu", "cuda"):
+            stack.enter_context(torch.autocast(device, enabled=False))
+        stack.enter_context(torch.inference_mode(False))
         yield
-    finally:
-        torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32 = before
 
 
 @contextmanager

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -15,18 +16,38 @@ from ncmi_audit.errors import AuditError
 T = TypeVar("T")
 
 
+_alone = ContextVar("alone", default=False)
+
+
+@contextmanager
+def alone() -> Iterator[None]:
+    """Within someone else's script, the other processes are not ours to call on."""
+    token = _alone.set(True)
+    try:
+        yield
+    finally:
+        _alone.reset(token)
+
+
 def active() -> bool:
-    return dist.is_available() and dist.is_initialized()
+    return dist.is_available() and dist.is_initialized() and not _alone.get()
+
+
+def backend_for(device: torch.device) -> str:
+    """NCCL needs a GPU for each rank, and Windows has none of it."""
+    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    fast = device.type == "cuda" and dist.is_nccl_available() and ranks <= torch.cuda.device_count()
+    return "cpu:gloo,cuda:nccl" if fast else "gloo"
 
 
 @contextmanager
 def launched(device: torch.device) -> Iterator["Ranks"]:
     """Join the process group that torchrun describes, if there is one."""
-    if int(os.environ.get("WORLD_SIZE", "1")) == 1:
+    if int(os.environ.get("WORLD_SIZE", "1")) == 1 or _alone.get():
         yield Ranks()
         return
     # A rank that fails closes its sockets, which ends the others' waits at once; the timeout is for a silent one.
-    dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=timedelta(hours=2))
+    dist.init_process_group(backend_for(device), timeout=timedelta(hours=2))
     try:
         yield Ranks(dist.get_rank(), dist.get_world_size())
     except RuntimeError as error:

@@ -33,6 +33,10 @@ class ClassMismatch(AuditError):
         self.unrelated = unrelated
 
 
+class NoLabels(AuditError):
+    """A split has images but no labels at all, as a competition's test split does. The other splits can be used."""
+
+
 class Diverged(AuditError):
     """Training broke down."""
 

@@ -14,6 +14,8 @@ TEXT_BYTES = 512 * MIB
 ONNX_BYTES = 2047 * MIB  # protobuf cannot hold more
 CHECKPOINT_BYTES = 16_384 * MIB
 SLICES = 1000
+ARCHIVE_MEMBERS = 2_000_000
+EXPANSION, ALWAYS_UNPACKED = 100, 256 * MIB  # an archive may unpack to that many times its size, and this much more
 
 
 def check_size(path: Path, most: int, remedy: str) -> None:
@@ -21,6 +23,16 @@ def check_size(path: Path, most: int, remedy: str) -> None:
         raise AuditError(f"There is no file {path}.", "Check the path.")
     if (size := path.stat().st_size) > most:
         raise AuditError(f"{path} holds {size / MIB:,.0f} MiB; the limit is {most / MIB:,.0f} MiB.", remedy)
+
+
+def check_unpacked(path: Path, size: int, members: int = 0) -> None:
+    if members > ARCHIVE_MEMBERS:
+        raise AuditError(f"{path} is past the limit of {ARCHIVE_MEMBERS:,} files in an archive.", "Unpack it first.")
+    if size > EXPANSION * path.stat().st_size + ALWAYS_UNPACKED:
+        raise AuditError(
+            f"{path} is past the limit for an archive: it unpacks to over {EXPANSION} times its size.",
+            "If you trust it, unpack it yourself.",
+        )
 
 
 def check_table(classes: int, outputs: int) -> None:

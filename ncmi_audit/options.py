@@ -9,7 +9,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PrivateAttr,
+    ValidationError,
+    model_validator,
+)
 
 from ncmi_audit.errors import AuditError
 
@@ -104,13 +113,29 @@ class Preparation(Options):
     mean: Means | None = option("Subtracted from pixels in [0, 1]. Values on the 0-255 scale are recognised.", "R,G,B")
     std: Deviations | None = option("Divides the pixels after the mean is subtracted.", "R,G,B")
     size: Size | None = option("The model's input size.", "H,W")
-    resize: Literal["crop", "stretch"] | None = option("Scale the shorter side and crop the centre, or stretch.")
-    crop: Annotated[float, Field(ge=0.25, le=1)] | None = option("The share of the shorter side kept.", "FRACTION")
+    resize: Literal["crop", "stretch", "squash", "border"] | None = option(
+        "Before a centre crop, scale the shorter side, both (squash) or the longer (border). Or only stretch."
+    )
+    crop: Annotated[float, Field(ge=0.25, le=2)] | None = option("The share of the scaled side kept.", "FRACTION")
+    crop_offset: Literal["nearest", "down"] | None = option("How the crop's margin is rounded; down in transformers.")
     interpolation: Literal["nearest", "bilinear", "bicubic", "lanczos"] | None = option("The resizing filter.")
     color: Literal["rgb", "bgr", "grey"] | None = option("The model's channels. Mean and std follow this order.")
+    bit_depth: Annotated[int, Field(ge=1, le=32)] | None = option(
+        "The bits in use, in images deeper than 8. [default: from the brightest]", "N"
+    )
     layout: Literal["chw", "hwc"] | None = option("Channels first or last.")
     outputs: Literal["logits", "probabilities"] | None = option("What the model's outputs are.")
     classes: list[str] | None = option("Class names in the order of the model's outputs, one a line.", "FILE")
+    _worked_out: bool = PrivateAttr(default=False)
+
+    @property
+    def worked_out(self) -> bool:
+        """Nobody stated the mean and std: an earlier job found them by trial."""
+        return self._worked_out
+
+    def marked(self, worked_out: bool) -> Self:
+        self._worked_out = worked_out
+        return self
 
     @model_validator(mode="after")
     def _mean_comes_with_std(self) -> Self:

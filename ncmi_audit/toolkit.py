@@ -6,7 +6,15 @@ from ncmi_audit.data.class_lists import names_in_order
 from ncmi_audit.data.images import FORMATS, thumbnail
 from ncmi_audit.data.names import class_key, spelled_like, usual_spellings
 from ncmi_audit.data.pixels import unit_pixels
-from ncmi_audit.data.splits import SPLIT_NAMES, split_name, subfolders, visible
+from ncmi_audit.data.splits import (
+    SPLIT_NAMES,
+    shards_by_split,
+    split_name,
+    subfolders,
+    usable_splits,
+    usual_split,
+    visible,
+)
 from ncmi_audit.data.tables import PathIndex, clean_path, name_key, read_rows, read_text, whole_number
 from ncmi_audit.data.user_code import import_function
 from ncmi_audit.devices import choose_device, cores, out_of_memory
@@ -17,6 +25,7 @@ from ncmi_audit.measures.divergence import divergence
 from ncmi_audit.measures.statistics import standard_error
 from ncmi_audit.progress import say, track
 from ncmi_audit.subject import metadata
+from ncmi_audit.subject.recipe import prepared
 from ncmi_audit.training.cmic import Centroids, CMICLoss
 
 __all__ = [
@@ -42,10 +51,12 @@ __all__ = [
     "names_in_order",
     "open_workspace",
     "out_of_memory",
+    "prepared",
     "read_archive",
     "read_rows",
     "read_text",
     "say",
+    "shards_by_split",
     "spelled_like",
     "split_name",
     "standard_error",
@@ -53,7 +64,9 @@ __all__ = [
     "thumbnail",
     "track",
     "unit_pixels",
+    "usable_splits",
     "usual_spellings",
+    "usual_split",
     "visible",
     "whole_number",
 ]

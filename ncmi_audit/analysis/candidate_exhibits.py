@@ -90,8 +90,10 @@ def _table(choice: Choice) -> Table:
     }
     note = f"On {choice.images}, none of them in the sign-off split; latency is for one image."
     if choice.limit is not None and len(choice.rows) > 1:
-        note += f" A candidate passes if it loses no class, and its likely drop, with a margin for noise, is within"
-        note += f" {100 * choice.limit:g} point(s). It is on the front if none is as good in size, latency and accuracy."
+        note += " A candidate passes if it loses no class, and its likely drop, with a margin for noise, is within"
+        note += (
+            f" {100 * choice.limit:g} point(s). It is on the front if none is as good in size, latency and accuracy."
+        )
     if any(row.file for row in rows):
         columns["Front's file"] = ("text", [row.file for row in rows])
         note += " The front's files lie beside this report; only the chosen one was signed off."

@@ -64,7 +64,8 @@ def probe_subset(subjects: list[Subject], labels: np.ndarray, settings: Settings
     if size is None:
         values = max(subject.example[:1].numel() for subject in subjects) or 1
         macs = max(subject.macs or 0 for subject in subjects) or 20_000 * values
-        size = int(max(_FEWEST, min(_MOST, _MAC_BUDGET / macs, _PIXEL_BUDGET / values))) // 10 * 10
+        size = int(min(_MOST, max(_FEWEST, _MAC_BUDGET / macs), max(2, _PIXEL_BUDGET / values)))
+        size -= size % 10 if size > 10 else 0
     # Handfuls of a few classes give NCMI under each condition. A gate needs a fair sample of all classes.
     subset = proportional_subset if spread else balanced_subset
     return subset(labels, size, settings.seed)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from ncmi_audit.data.pixel_range import depth_of, undershoots
 from ncmi_audit.errors import AuditError, brief
 from ncmi_audit.options import Preparation
 
@@ -47,28 +48,30 @@ def _channels_last(image: np.ndarray) -> np.ndarray:
 
 
 def array_reader(
-    get: Callable[[int], np.ndarray], count: int, stated: Preparation
+    get: Callable[[int], np.ndarray], count: int, stated: Preparation, as_given: bool = False
 ) -> tuple[Callable[[int], np.ndarray], Preparation | None]:
-    """A `Split.read` that gives pixels, and the normalisation it had to undo, decided once from a sample."""
-    sample = [_channels_last(get(int(i))) for i in np.unique(np.linspace(0, count - 1, 256).astype(int))]
-    low = np.min([image.min((0, 1)) for image in sample], 0).astype(float)
-    high = np.max([image.max((0, 1)) for image in sample], 0).astype(float)
+    """A `Split.read` that gives pixels, and the normalisation it had to undo, decided once from a sample.
+
+    `as_given` says that the arrays are the model's own input, unless a mean and std are stated.
+    """
+    places = np.unique(np.linspace(0, count - 1, 256).astype(int))
+    extremes = [(image.min((0, 1)), image.max((0, 1))) for image in (_channels_last(get(int(i))) for i in places)]
+    low = np.min([least for least, _ in extremes], 0).astype(float)
+    high = np.max([most for _, most in extremes], 0).astype(float)
     if not np.isfinite([low, high]).all():
         raise AuditError("The images hold NaN or infinite values.", "Check how they were saved.")
-    if sample[0].dtype == np.uint8 or (sample[0].dtype == np.uint16 and len(low) == 1):
-        return lambda i: _channels_last(get(i)), None
-    undone = None
-    mean = np.zeros(1)
-    std = np.ones(1)
-    if low.min() < 0:
+    if undershoots(low.min(), high.max()):
         if stated.mean and stated.std:
             mean, std = map(np.array, unit_scale(stated.mean, stated.std))
         else:  # exact whenever the sample holds a black and a white pixel
             std = 1 / np.maximum(high - low, 1e-6)
             mean = -low * std
-        undone = Preparation(mean=mean.tolist(), std=std.tolist())
-    elif high.max() > 1.001:
-        std = std / (255 if high.max() <= 255 else 65535)
+    elif as_given and not stated.mean:
+        mean = np.zeros(1)
+        std = np.array([1 / (2 ** depth_of(high.max(), integer=False) - 1)])
+    else:
+        return lambda i: _channels_last(get(i)), None
+    undone = Preparation(mean=mean.tolist(), std=std.tolist())
     return lambda i: (_channels_last(get(i)) * std + mean).astype(np.float32), undone
 
 

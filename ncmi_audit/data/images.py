@@ -3,6 +3,8 @@
 import base64
 import io
 import warnings
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -12,14 +14,31 @@ from ncmi_audit.errors import AuditError
 
 # Raster formats only: Pillow hands some others, such as EPS, to outside programs.
 FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "JPEG2000")
+BROKEN = (OSError, ValueError, SyntaxError, EOFError)  # the ways in which Pillow reports a broken file
 _ORIENTATION = 0x0112
+_DEEP_COLOUR = [f"{bands};16{order}" for bands in ("RGB", "RGBA") for order in "BLN"]
 
 # Our own limit is lower, and names the file.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
-def decode(raw: bytes | Image.Image, name: str) -> Image.Image:
-    """An upright 8-bit RGB or grey image, on white where it was transparent. Raises OSError and the like if broken."""
+@dataclass
+class Levels:
+    """A picture that is finer than 8 bits. Only its dataset can say which value is white."""
+
+    values: np.ndarray  # H×W×C
+    opacity: np.ndarray | None = None
+
+    @property
+    def integer(self) -> bool:
+        return self.values.dtype.kind != "f"
+
+    def scaled(self, white: float) -> np.ndarray:
+        pixels = (self.values / white).astype(np.float32)
+        return pixels if self.opacity is None else (1 + (pixels - 1) * self.opacity).astype(np.float32)
+
+
+def _open(raw: bytes | Image.Image, name: str) -> Image.Image:
     try:
         image = Image.open(io.BytesIO(raw), formats=FORMATS) if isinstance(raw, bytes) else raw
         too_large = image.width * image.height > limits.IMAGE_PIXELS
@@ -27,13 +46,49 @@ def decode(raw: bytes | Image.Image, name: str) -> Image.Image:
         too_large = True
     if too_large:
         raise AuditError(f"{name} is past the limit of {limits.IMAGE_PIXELS:,} pixels.", "Scale it down or remove it.")
-    if "transparency" in image.info and image.format == "PNG" and isinstance(raw, bytes):
-        _scale_colour_key(image, bit_depth=raw[24])
+    return image
+
+
+def _upright(image: Image.Image) -> Image.Image:
     image.load()
     if (image.format != "PNG" or "exif" in image.info) and image.getexif().get(_ORIENTATION, 1) != 1:
-        image = ImageOps.exif_transpose(image)
+        return ImageOps.exif_transpose(image)
+    return image
+
+
+def _raw_mode(tile: Any) -> Any:
+    return tile.args[0] if isinstance(tile.args, tuple) else tile.args
+
+
+def _sixteen_bit_colour(raw: bytes, name: str) -> np.ndarray:
+    """Pillow keeps only each value's high byte. Told the opposite byte order, it gives the low one."""
+    high = _open(raw, name)
+    low: Any = _open(raw, name)
+    for place, tile in enumerate(low.tile):
+        mode = _raw_mode(tile)[:-1] + ("L" if _raw_mode(tile).endswith("B") else "B")
+        low.tile[place] = tile._replace(args=(mode, *tile.args[1:]) if isinstance(tile.args, tuple) else mode)
+    return np.asarray(_upright(high), np.uint16) << 8 | np.asarray(_upright(low))
+
+
+def _levels(values: np.ndarray, key: Any) -> Levels:
+    """`key` is a value or colour that stands for transparency."""
+    values = np.atleast_3d(values)
+    if values.shape[2] == 4:
+        return Levels(values[:, :, :3], values[:, :, 3:] / max(1, values[:, :, 3].max()))
+    return Levels(values, None if key is None else (values != key).any(2, keepdims=True))
+
+
+def decode(raw: bytes | Image.Image, name: str) -> Image.Image | Levels:
+    """Upright, RGB or grey, and on white where it was transparent. Raises OSError and the like if it is broken."""
+    image = _open(raw, name)
+    key = image.info.get("transparency")
+    if isinstance(raw, bytes) and any(_raw_mode(tile) in _DEEP_COLOUR for tile in getattr(image, "tile", ())[:1]):
+        return _levels(_sixteen_bit_colour(raw, name), key)
+    if key is not None and image.format == "PNG" and isinstance(raw, bytes):
+        _scale_colour_key(image, bit_depth=raw[24])
+    image = _upright(image)
     if image.mode.startswith(("I", "F")):
-        image = _eight_bit(image)
+        return _levels(np.asarray(image), key)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode in ("RGB", "L") else image.convert("RGB")
@@ -44,16 +99,6 @@ def _scale_colour_key(image: Image.Image, bit_depth: int) -> None:
     key = image.info["transparency"]
     if image.mode == "L" and key < 2**bit_depth:
         image.info["transparency"] = key * 255 // (2**bit_depth - 1)
-    elif image.mode == "RGB" and bit_depth == 16:
-        image.info["transparency"] = tuple(value >> 8 for value in key)
-
-
-def _eight_bit(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips deep images to white."""
-    values = np.asarray(image, dtype=np.float32)
-    white = 65535 if image.mode != "F" or values.max() > 255 else 255 if values.max() > 1 else 1
-    values = np.where(values == image.info.get("transparency", np.nan), white, values)
-    return Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
 
 
 def as_image(picture: Image.Image | np.ndarray) -> Image.Image:

@@ -23,9 +23,20 @@ def usual_spellings(values: Iterable[str], key: Callable[[str], str] = name_key)
     return {value: usual[key(value)] for value in counts}
 
 
-def with_tidy_columns(split: Split) -> Split:
+def distinct(names: list[str]) -> list[str]:
+    """A name that stands twice is numbered, as ImageNet's "crane (1)" and "crane (2)". Lists that agree still do."""
+    counts = Counter(names)
+    seen = Counter[str]()
+    numbered = []
+    for name in names:
+        seen[name] += 1
+        numbered.append(name if counts[name] == 1 else f"{name} ({seen[name]})")
+    return numbered
+
+
+def tidied(split: Split) -> Split:
     columns = {name: list(map(usual_spellings(values).__getitem__, values)) for name, values in split.columns.items()}
-    return replace(split, columns=dict(columns))
+    return replace(split, columns=dict(columns), classes=distinct(split.classes))
 
 
 def spelled_like(names: Iterable[str], known: Iterable[str]) -> list[str]:

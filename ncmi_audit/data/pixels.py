@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ncmi_audit.contracts import Split
 from ncmi_audit.data.geometry import Geometry, open_picture
+from ncmi_audit.data.images import BROKEN
 from ncmi_audit.devices import cores
 from ncmi_audit.errors import AuditError, listing
 from ncmi_audit.progress import track
@@ -25,7 +26,7 @@ _SMALL = 64 * 64  # such images decode mostly under the interpreter lock, where 
 def _try_picture(split: Split, index: int) -> Image.Image | np.ndarray | None:
     try:
         return open_picture(split.read(index), split.ids[index])
-    except (OSError, ValueError, SyntaxError, EOFError):  # the ways in which Pillow reports a broken file
+    except BROKEN:
         return None
 
 
@@ -57,30 +58,38 @@ def batched(indices: Indices, size: int) -> list[Indices]:
     return [indices[start : start + size] for start in range(0, len(indices), size)]
 
 
-class Pixels:
-    """A split at one geometry. With `keep`, each image is decoded once if they all fit in `CACHE_BYTES`."""
+def _stacked(images: list[np.ndarray]) -> Tensor:
+    if len({image.dtype for image in images}) > 1:
+        images = [image / np.float32(255) if image.dtype == np.uint8 else image for image in images]
+    return torch.from_numpy(np.stack(images))
 
-    def __init__(self, split: Split, geometry: Geometry, keep: bool = False) -> None:
+
+class Pixels:
+    """A split at one geometry. With `keep`, decoded images are kept until they fill `room` bytes."""
+
+    def __init__(self, split: Split, geometry: Geometry, keep: bool = False, room: int = CACHE_BYTES) -> None:
         self.split = split
         self.geometry = geometry
-        self._keep = keep and len(split) * 3 * geometry.size[0] * geometry.size[1] <= CACHE_BYTES
+        self._room = room if keep else 0
         self._kept: dict[int, np.ndarray] = {}
 
     def take(self, indices: np.ndarray) -> "Pixels":
         """A part that is about to be used, and so is kept."""
         part = Pixels(self.split.take(indices), self.geometry, keep=True)
         part._kept = {new: self._kept[old] for new, old in enumerate(indices.tolist()) if old in self._kept}
+        part._room -= sum(pixels.nbytes for pixels in part._kept.values())
         return part
 
     def one(self, index: int) -> np.ndarray:
         if (pixels := self._kept.get(index)) is None:
             pixels = self.geometry.apply(picture(self.split, index))
-            if self._keep:
+            if pixels.nbytes <= self._room:
+                self._room -= pixels.nbytes
                 self._kept[index] = pixels
         return pixels
 
     def batch(self, indices: Indices, pinned: bool = False) -> Tensor:
-        images = torch.from_numpy(np.stack([self.one(int(index)) for index in indices]))
+        images = _stacked([self.one(int(index)) for index in indices])
         return images.pin_memory() if pinned else images
 
     def stream(self, batches: Iterable[Indices], pinned: bool = False) -> Iterator[Tensor]:
@@ -112,7 +121,7 @@ class Pixels:
             rest = iter(batches)
             while group := list(islice(rest, _TURN)):
                 images = iter(list(pool.map(self.one, (int(index) for indices in group for index in indices))))
-                yield from (torch.from_numpy(np.stack(list(islice(images, len(indices))))) for indices in group)
+                yield from (_stacked(list(islice(images, len(indices)))) for indices in group)
 
 
 class LenientPixels(Pixels):

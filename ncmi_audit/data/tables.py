@@ -1,16 +1,20 @@
-"""Text tables as spreadsheets and scripts save them. Every label file, class list and logit table comes this way."""
+"""Tables as spreadsheets and scripts save them. Every label file, class list and logit table comes this way."""
 
 import csv
 import io
+import json
 import re
 import unicodedata
+import warnings
+import zipfile
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import closing
 from itertools import islice
 from pathlib import Path
 
 from ncmi_audit import limits
-from ncmi_audit.errors import AuditError, brief
+from ncmi_audit.errors import AuditError, brief, listing
 
 
 def name_key(name: str) -> str:
@@ -34,10 +38,8 @@ def read_text(path: Path) -> str:
     return re.sub(r"\Asep=.\n", "", text).rstrip("\x1a")
 
 
-def _rows(text: str, delimiter: str) -> Iterator[list[str]]:
-    if delimiter == " ":
-        text = text.replace("\t", " ")
-    for row in csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True):
+def _tidy(rows: Iterable[Iterable[str]]) -> Iterator[list[str]]:
+    for row in rows:
         cells = [cell.strip() for cell in row]
         while cells and not cells[-1]:
             cells.pop()
@@ -45,8 +47,63 @@ def _rows(text: str, delimiter: str) -> Iterator[list[str]]:
             yield cells
 
 
+def _rows(text: str, delimiter: str) -> Iterator[list[str]]:
+    if delimiter == " ":
+        text = text.replace("\t", " ")
+    return _tidy(csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True))
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, list):
+        return _cell(value[0]) if len(value) == 1 else json.dumps(value) if value else ""
+    return "" if value is None else str(value)
+
+
+def _json_lines(path: Path) -> Iterator[list[str]]:
+    """The keys come first, as headings."""
+    records = []
+    for number, line in enumerate(read_text(path).split("\n"), 1):
+        try:
+            records += [dict(json.loads(line).items())] if line.strip() else []
+        except (ValueError, AttributeError, RecursionError):
+            raise AuditError(f"Line {number} of {path} is not a JSON object.", "Give one object a line.") from None
+    keys = list(dict.fromkeys(key for record in records for key in record))
+    yield keys
+    yield from ([_cell(record.get(key)) for key in keys] for record in records)
+
+
+def _sheet(path: Path) -> list[list[str]]:
+    import openpyxl
+
+    limits.check_size(path, limits.TEXT_BYTES, "Save it as CSV.")
+    try:
+        with zipfile.ZipFile(path) as archive:
+            limits.check_unpacked(path, sum(member.file_size for member in archive.infolist()))
+        with (
+            warnings.catch_warnings(action="ignore"),
+            closing(openpyxl.load_workbook(path, True, data_only=True)) as book,
+        ):
+            sheets = {}
+            for sheet in (sheet for sheet in book.worksheets if sheet.sheet_state == "visible"):
+                sheet.reset_dimensions()  # some writers state them wrongly
+                sheets[sheet.title] = list(_tidy(map(_cell, row) for row in sheet.values))
+    except AuditError:
+        raise
+    except Exception as error:  # openpyxl's errors share no base class
+        raise AuditError(f"{path} cannot be read as a workbook: {brief(error)}", "Save it again, or as CSV.") from None
+    tables = {title: rows for title, rows in sheets.items() if sum(len(row) > 1 for row in rows) > 1}
+    if len(tables) > 1:
+        raise AuditError(
+            f"{path} has several sheets with tables: {listing(tables)}.", "Save the one that is meant alone."
+        )
+    return max((tables or sheets).values(), key=len, default=[])
+
+
 def read_rows(path: Path, delimiters: str = "\t;,| ") -> Iterator[list[str]]:
-    """The rows that are not blank, stripped, under the first delimiter that divides most of them."""
+    """The rows that are not blank, stripped. In text, the first delimiter that divides most of them counts."""
+    if (suffix := path.suffix.lower()) in (".xlsx", ".jsonl"):
+        yield from _sheet(path) if suffix == ".xlsx" else _tidy(_json_lines(path))
+        return
     text = read_text(path)
     try:
         for delimiter in delimiters:

@@ -73,7 +73,10 @@ class UserPreprocessing:
         return values if values.shape[2] in (1, 3) else values.transpose(1, 2, 0)
 
     def __call__(self, picture: Image.Image | np.ndarray) -> Image.Image | np.ndarray:
-        values = self._call(as_image(picture).convert("RGB"))
+        image = as_image(picture).convert("RGB")
+        if isinstance(picture, np.ndarray):  # Pillow has no colour mode that is deep enough
+            image.info["pixels"] = picture
+        values = self._call(image)
         if self.finished:
             values = (values * self.std + self.mean).astype(np.float32)
         if self.bgr:

@@ -8,6 +8,7 @@ from ncmi_audit.contracts import Split
 from ncmi_audit.data import splits as finder
 from ncmi_audit.data.copies import find_copies, fingerprints
 from ncmi_audit.data.geometry import Geometry
+from ncmi_audit.data.pixel_range import PixelRange
 from ncmi_audit.data.pixels import Pixels, UnreadableImage, unreadable
 from ncmi_audit.data.sampling import limited
 from ncmi_audit.errors import AuditError, listing
@@ -24,6 +25,8 @@ def _present(split: Split) -> list[str]:
 class Images:
     def __init__(self, splits: dict[str, Split], settings: Settings, build: finder.Build) -> None:
         self.settings = settings
+        self.range = PixelRange(settings.bit_depth, self.note)
+        splits = {name: self.range.applied_to(split) for name, split in splits.items()}
         self.sign_off = finder.choose_sign_off(splits, settings.split)
         audited = splits[self.sign_off]
         self.splits = {self.sign_off: audited} | {name: finder.in_step_with(audited, s) for name, s in splits.items()}
@@ -50,7 +53,11 @@ class Images:
 
     def load_beside(self, path: Path, names: tuple[str, ...]) -> Split:
         """Another split of the same data, by one of these names if `path` holds several."""
-        return finder.in_step_with(self.audited, finder.load_named(path, names, self.settings, self._build))
+        split = finder.load_named(path, names, self.settings, self._build)
+        return finder.in_step_with(self.audited, self.range.applied_to(split))
+
+    def load_unlabelled(self, path: Path) -> Split:
+        return self.range.applied_to(finder.load_unlabelled(path, self.settings, self._build))
 
     def audit_only(self, part: Split) -> None:
         self.splits[self.sign_off] = part

@@ -103,7 +103,13 @@ class Job:
         model: Model = self.plugins.build("models", name).load(entry.source, entry, self.device)
         self.inputs += [*model.facts.files, *([entry.classes] if isinstance(entry.classes, Path) else [])]
         protect(self.inputs, self.workspace.targets)
+        depths = (stated.bit_depth for stated in (entry, *model.facts.stated.values()))
+        self.images.range.stated = self.images.range.stated or next(filter(None, depths), None)
         return model
+
+    def with_bit_depth(self, subject: Subject) -> Subject:
+        pixels = self.images.range
+        return subject.with_bit_depth(pixels.bit_depth, "stated" if pixels.stated else "the brightest pixels")
 
     def derive(self, parent: Subject, made: Trainable | ModelProto, device: torch.device | None = None) -> Subject:
         """What a stage made of `parent`, fed as that is. A graph runs on the CPU, unless `device` says otherwise."""
@@ -134,7 +140,7 @@ class Job:
                     "use the GPU.",
                     "Install the CUDA and cuDNN libraries that onnxruntime-gpu needs, or use --device auto.",
                 )
-        return subjects
+        return list(map(self.with_bit_depth, subjects))
 
     def adopt(self, models: list[Model], entries: list[ModelEntry], on: Split | None = None) -> list[Subject]:
         """Resolve models on the sign-off split, or `on` another."""

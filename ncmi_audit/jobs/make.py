@@ -69,7 +69,7 @@ def _untrained_subject(job: Job, name: str, model: Model | None) -> Subject:
     for audited in job.images.splits.values():
         subject.labels(audited)  # a class that is never trained is refused now, not after the training
     job.spare.weights_saw_training = False
-    return replace(subject, name=name)
+    return job.with_bit_depth(replace(subject, name=name))
 
 
 def _on_its_own_classes(job: Job, step: Step, model: Model) -> Subject | None:

@@ -1,12 +1,17 @@
 """`run`: audit models as they are."""
 
-from ncmi_audit.errors import AuditError
+import numpy as np
+
+from ncmi_audit.contracts import SavedOutputs
+from ncmi_audit.errors import AuditError, listing
 from ncmi_audit.jobs.job import Job, Request, model_name, model_names, start
 from ncmi_audit.jobs.sign_off import Lineup, Outcome, sign_off
 from ncmi_audit.plugin_options import PluginOptions
 from ncmi_audit.record import Finding
 from ncmi_audit.subject.subject import Subject
 from ncmi_audit.subject.together import needs_other_inputs
+
+_STRAY_SHARE = 0.1
 
 
 def _check_saved_outputs(job: Job, subjects: list[Subject]) -> None:
@@ -17,6 +22,21 @@ def _check_saved_outputs(job: Job, subjects: list[Subject]) -> None:
         raise AuditError(
             f"Several splits hold a file named {min(shared)}, so a row of {saved.entry.source} could be either's.",
             "Point --data at the one split that the logits are of.",
+        )
+
+
+def _check_columns(job: Job, subject: Subject) -> None:
+    """In saved scores, a column that is no class of the data and yet wins often is most likely something else."""
+    strays = sorted(set(range(subject.outputs)) - set(subject.class_map.outputs.values()))
+    if not isinstance(subject.model, SavedOutputs) or subject.entry.classes or not 0 < len(strays) <= 3:
+        return
+    if 2 * len(strays) >= subject.outputs:  # the data is for a part of the classes
+        return
+    predicted = subject.model.lookup(job.images.audited.ids[:2000]).argmax(1).numpy()
+    if winners := [subject.output_names[output] for output in strays if np.mean(predicted == output) > _STRAY_SHARE]:
+        raise AuditError(
+            f"In {subject.entry.source}, {listing(winners)} is no class of the data, yet often has the highest score.",
+            "If it is no score, remove that column. If it is a class, list all of them with --classes.",
         )
 
 
@@ -57,6 +77,8 @@ def run(request: Request) -> Outcome | None:
         for subject, name in zip(subjects, model_names(entries), strict=True):
             subject.name = name
         _check_saved_outputs(job, subjects)
+        for subject in subjects:
+            _check_columns(job, subject)
         job.findings += job.ranks.decide(lambda: _check_fed_alike(job, subjects))
         return sign_off(
             job, Lineup(subjects[0], results=subjects[1:]) if subjects[1:] else Lineup(None, results=subjects)

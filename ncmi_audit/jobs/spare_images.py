@@ -1,6 +1,7 @@
 """The images that a job may learn from or choose on. None of them, and no copy of one, is in the sign-off split."""
 
 import hashlib
+import math
 from collections.abc import Collection
 from functools import cached_property
 
@@ -18,6 +19,11 @@ from ncmi_audit.progress import say
 
 _SELECTION = 1000  # images, at most
 _FEWEST_FOR_A_SEARCH = 50
+_HELD_VALUES = 2**28  # a stage gets these images as one tensor, which it may turn to floats
+
+
+def _held(wanted: int, geometry: Geometry) -> int:
+    return min(wanted, max(4, _HELD_VALUES // (3 * math.prod(geometry.size))))
 
 
 class SpareImages:
@@ -139,11 +145,14 @@ class SpareImages:
 
     def calibration(self, geometry: Geometry) -> Pixels:
         return self._unseen(
-            self.calibration_source(), "the training images", geometry, self._settings.calibration_samples
+            self.calibration_source(),
+            "the training images",
+            geometry,
+            _held(self._settings.calibration_samples, geometry),
         )
 
     def selection(self, geometry: Geometry) -> Pixels:
-        return self._unseen(self.selection_source(), "the selection images", geometry, _SELECTION)
+        return self._unseen(self.selection_source(), "the selection images", geometry, _held(_SELECTION, geometry))
 
     def _unseen(
         self, source: Split, name: str, geometry: Geometry, most: int | None, but: Collection[str] = ()

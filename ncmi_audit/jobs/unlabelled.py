@@ -9,7 +9,6 @@ import torch
 from ncmi_audit.contracts import RawImage, Split
 from ncmi_audit.data.pixels import LenientPixels
 from ncmi_audit.data.sampling import proportional_subset
-from ncmi_audit.data.splits import load_unlabelled
 from ncmi_audit.jobs.job import Job
 from ncmi_audit.progress import track
 from ncmi_audit.subject.subject import Subject
@@ -38,7 +37,7 @@ def _joined(first: Split, second: Split) -> Split:
 
 
 def add_unlabelled(job: Job, path: Path, model: Subject) -> None:
-    split = load_unlabelled(path, job.settings, job.plugins.build)
+    split = job.images.load_unlabelled(path)
     split = _labelled_by(model, split.take(proportional_subset(split.labels, _MOST, job.settings.seed)))
     images = job.images
     images.train = split if images.train is None else _joined(images.train, split)

@@ -21,6 +21,12 @@ from ncmi_audit.record import Measures
 LOG_FLOOR = -10.0
 _BLOCK_CELLS = 2**17  # the float64 temporaries of a block stay in cache
 _SCALARS = ("samples", "errors", "top5_errors", "expected_errors", "cross_entropy", "negentropy")
+NOT_LOGITS = "These are probabilities, not logits: each row sums to 1.", "Pass their log, as in probabilities.log()."
+
+
+def like_probabilities(scores: Tensor) -> Tensor:
+    """For each row."""
+    return (scores.amin(1) >= 0) & ((scores.sum(1, dtype=torch.float32) - 1).abs() < 0.02)
 
 
 class NCMIAccumulator:
@@ -31,10 +37,11 @@ class NCMIAccumulator:
     Args:
         classes: The labels that can occur. This saves memory when a model has many more outputs than the data has
             classes.
+        trusted: Take rows that lie in [0, 1] and sum to 1 for logits all the same.
 
     Raises:
-        AuditError: From `update`, for the wrong shapes. From `compute`, for no samples, NaN logits, or labels that
-            are no output's index.
+        AuditError: From `update`, for the wrong shapes. From `compute`, for no samples, NaN logits, probabilities in
+            place of logits, or labels that are no output's index.
 
     Example:
         sums = NCMIAccumulator()
@@ -43,7 +50,8 @@ class NCMIAccumulator:
         print(sums.compute().ncmi)
     """
 
-    def __init__(self, classes: Sequence[int] | None = None) -> None:
+    def __init__(self, classes: Sequence[int] | None = None, trusted: bool = False) -> None:
+        self._trusted = trusted
         self._classes = None if classes is None else sorted({int(label) for label in classes})
         self.sums: dict[str, Tensor] = {}
 
@@ -61,6 +69,7 @@ class NCMIAccumulator:
         shape = (len(classes) + 1, outputs)
         self.sums = {name: torch.zeros(shape, dtype=torch.float64, device=device) for name in ("p", "log", "floored")}
         self.sums["scalars"] = torch.zeros((shape[0], len(_SCALARS)), dtype=torch.float64, device=device)
+        self.sums["probabilities"] = torch.zeros((), dtype=torch.float64, device=device)  # rows that look so
 
     def rows(self, labels: Tensor) -> Tensor:
         return self._row_of[(labels + 1).clamp(0, len(self._row_of) - 1)]
@@ -77,6 +86,8 @@ class NCMIAccumulator:
             )
         if not self.sums:
             self.allocate(logits.shape[1], logits.device)
+        if not self._trusted:
+            self.sums["probabilities"] += like_probabilities(logits).sum()
         step = max(1, (_BLOCK_CELLS * 64 if logits.is_cuda else _BLOCK_CELLS) // logits.shape[1])
         for start in range(0, len(labels), step):
             self._add(logits[start : start + step], labels[start : start + step])
@@ -97,11 +108,24 @@ class NCMIAccumulator:
         self.sums["scalars"].index_add_(0, rows, torch.stack(scalars, 1))
 
     def merge(self, other: "NCMIAccumulator") -> None:
-        """Add the sums of an accumulator that saw other samples of the same classes."""
-        if other.sums and not self.sums:
-            self.allocate(other.sums["p"].shape[1], other.sums["p"].device)
-        for name, table in other.sums.items():
-            self.sums[name] += table.to(self.sums[name].device)
+        """Add the sums of an accumulator that saw other samples, of the same classes or of others."""
+        if not other.sums:
+            return
+        outputs = other.sums["p"].shape[1]
+        if self.sums and self.sums["p"].shape[1] != outputs:
+            raise AuditError("The two accumulators saw different numbers of outputs.", "Merge only one model's sums.")
+        parts = [(each.classes, each.sums) for each in (self, other) if each.sums]
+        if self._classes is not None:
+            self._classes = sorted({*self._classes, *other.classes.tolist()})
+        device = parts[0][0].device
+        self.allocate(outputs, device)
+        for classes, sums in parts:
+            rows = self.rows(torch.cat([classes, classes.new_tensor([-1])]).to(device))
+            for name, table in sums.items():
+                if table.ndim:
+                    self.sums[name].index_add_(0, rows, table.to(device))
+                else:
+                    self.sums[name] += table.to(device)
 
     def sync(self) -> None:
         """Add up the sums of all torch.distributed ranks. Call it once, on every rank, before `compute`."""
@@ -137,6 +161,8 @@ class NCMIAccumulator:
             raise AuditError("No samples were added.", "Call update(logits, labels) first.")
         if self.sums["scalars"][-1, 0]:
             raise AuditError("Some labels are not among the classes.", "Labels are output indices, from 0 to C − 1.")
+        if self.sums["probabilities"] == self.counts.sum():
+            raise AuditError(*NOT_LOGITS)
         scalars = self.sums["scalars"][:-1]
         p = self.sums["p"][:-1]
         if scalars.isnan().any():
@@ -183,6 +209,6 @@ def _separation(p: Tensor, logs: Tensor) -> Tensor:
 
 def measure(logits: Tensor, labels: Tensor) -> Measures:
     """The measures of logits that fit in memory."""
-    accumulator = NCMIAccumulator(labels.unique().tolist())
+    accumulator = NCMIAccumulator(labels.unique().tolist(), trusted=True)
     accumulator.update(logits, labels)
     return accumulator.compute()

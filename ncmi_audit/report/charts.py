@@ -114,7 +114,13 @@ def draw(chart: Chart) -> Drawing:
                 axes.plot(x, y, color=colour, lw=1.6, ls="--" if series.guide else "-")
             if series.guide or (series.line and len(points) > 30):
                 continue
-            areas = 20 + (380 if series.named else 130) * np.array(sizes) / largest if largest else 9 if len(points) > 300 else 20
+            areas = (
+                20 + (380 if series.named else 130) * np.array(sizes) / largest
+                if largest
+                else 9
+                if len(points) > 300
+                else 20
+            )
             links = [f"tip-{len(tips) + row}" for row in range(len(points))]
             axes.scatter(x, y, areas, colour, alpha=1 if series.line else 0.6, linewidths=0, urls=links, zorder=3)
             tips += [
@@ -128,7 +134,9 @@ def draw(chart: Chart) -> Drawing:
         for axis, kind, log in ((axes.xaxis, chart.x_format, chart.log_x), (axes.yaxis, chart.y_format, chart.log_y)):
             low, high = axis.get_data_interval()
             steps = (1, 2, 5) if log and high < 100 * low else (1,)
-            axis.set_major_locator(LogLocator(subs=steps, numticks=9 if steps[1:] else 6) if log else MaxNLocator(5, steps=[1, 2, 5, 10]))
+            axis.set_major_locator(
+                LogLocator(subs=steps, numticks=9 if steps[1:] else 6) if log else MaxNLocator(5, steps=[1, 2, 5, 10])
+            )
             axis.set_minor_locator(NullLocator())
             axis.set_major_formatter(_ticks(kind))
         axes.grid()

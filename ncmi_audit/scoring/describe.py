@@ -27,7 +27,7 @@ def _at_temperature(
     """NCMI, NCMI by class, and the calibration error, with the logits divided by the temperature."""
     if temperature is None:
         return None, {}, None
-    sums = NCMIAccumulator(scored.sums.classes.tolist())
+    sums = NCMIAccumulator(scored.sums.classes.tolist(), trusted=True)
     confidence = np.empty(len(scored.labels))
     done = 0
     for logits, labels in scored.chunks():
@@ -105,7 +105,7 @@ def _slices(scored: Scored, column: str) -> dict[str, Measures]:
     groups = members_by_value(np.array([value or "(blank)" for value in scored.pixels.split.columns[column]]))
     slices = {}
     for value, members in groups.items():
-        sums = NCMIAccumulator(np.unique(scored.labels[members]).tolist())
+        sums = NCMIAccumulator(np.unique(scored.labels[members]).tolist(), trusted=True)
         for part in np.array_split(members, -(-len(members) // 256)):
             sums.update(scored.store.take(part), torch.from_numpy(scored.labels[part]))
         slices[value] = sums.compute()

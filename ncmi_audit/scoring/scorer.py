@@ -68,7 +68,7 @@ def _blocks(batches: Iterable[Tensor]) -> Iterator[Tensor]:
 def score(subject: Subject, pixels: Pixels, scratch: Path, ranks: Ranks) -> Scored:
     """Under torchrun each rank scores its shard; the leader ends up with all the logits."""
     labels = subject.labels(pixels.split)
-    sums = NCMIAccumulator(np.unique(labels).tolist())
+    sums = NCMIAccumulator(np.unique(labels).tolist(), trusted=True)
     store = LogitStore(scratch, subject.outputs)
     sums.allocate(subject.outputs, subject.device)
     shard = ranks.shard(len(labels))

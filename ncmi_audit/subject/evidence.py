@@ -7,11 +7,12 @@ import numpy as np
 from ncmi_audit.errors import AuditError, ClassMismatch, listing
 from ncmi_audit.record import Finding
 from ncmi_audit.subject.class_maps import REMEDY
+from ncmi_audit.subject.neighbours import better_order
 from ncmi_audit.subject.recipe import Recipe, as_flags
 from ncmi_audit.subject.subject import Subject
 from ncmi_audit.subject.trials import FIRST, RecipeCandidate, Trials, balanced_accuracy, fit_permutation
 
-_FAR_WORSE = 0.10
+_FAR_WORSE, _ORDER_LEAD = 0.10, 0.02
 
 
 def _refuse_permutation(
@@ -69,9 +70,23 @@ def better_usual_recipe(trials: Trials, chosen: RecipeCandidate, usual: list[Rec
     )
 
 
-def choose(trials: Trials, subjects: list[Subject], stated: bool, ordered: bool) -> RecipeCandidate:
-    """`stated` says that no recipe had to be guessed."""
-    chosen = trials.race(trials.candidates(subjects))
+def better_in_other_order(trials: Trials, chosen: RecipeCandidate) -> Finding | None:
+    """For a stated mean and std that leave the channel order unsaid. The serving code most likely feeds RGB."""
+    best = better_order(trials, chosen, [])
+    if best == chosen or not (lead := trials.gains(best, chosen, _ORDER_LEAD)):
+        return None
+    return Finding(
+        level="problem",
+        title="The model does better with its channels in BGR order",
+        detail=f"All figures here are for RGB. In BGR, top-1 on a sample is about {100 * lead:.0f} points higher.",
+        action=f"If it was trained on images from OpenCV, feed it so, with: {as_flags(best.subject.recipe.settings())}",
+    )
+
+
+def confirm(
+    trials: Trials, chosen: RecipeCandidate, subjects: list[Subject], stated: bool, ordered: bool
+) -> RecipeCandidate:
+    """The winner of the trials, unless they leave doubt. `stated` says that no recipe had to be guessed."""
     lost = trials.near_chance(chosen)
     rivals = [RecipeCandidate(s, chosen.mapping) for s in subjects if s is not chosen.subject]
     if not lost:  # only recipes that have predicted no worse can hide a better order

@@ -6,11 +6,13 @@ from itertools import product
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from ncmi_audit.contracts import ModelFacts
 from ncmi_audit.data.arrays import unit_scale
 from ncmi_audit.data.geometry import Geometry, size_of
 from ncmi_audit.errors import AuditError
+from ncmi_audit.options import Preparation, flag
 
 Normalisation = tuple[str, tuple[float, ...], tuple[float, ...], bool]  # name, mean, std, BGR
 _RAW = (1 / 255,)
@@ -29,6 +31,12 @@ _CIFAR: Normalisation = (
     False,
 )
 _LARGEST_NATIVE_SIDE = 512
+_FITS = {
+    "stretch": "plain resize",
+    "crop": "centre crop of {:.3g}",
+    "squash": "plain resize and a centre crop of {:.3g}",
+    "border": "a resize within borders and a centre crop of {:.3g}",
+}
 
 
 @dataclass(frozen=True)
@@ -48,7 +56,8 @@ class Recipe:
             "std": list(self.std),
             "size": list(shape.size),
             "resize": shape.resize,
-            "crop": shape.crop if shape.resize == "crop" else None,
+            "crop": shape.crop if shape.resize != "stretch" else None,
+            "crop_offset": "down" if shape.crop_offset == "down" else None,
             "interpolation": shape.interpolation,
             "color": "grey" if shape.grey else "bgr" if self.bgr else "rgb",
             "layout": self.layout,
@@ -59,7 +68,7 @@ class Recipe:
     def describe(self) -> str:
         shape = self.geometry
         numbers = f"mean {_joined(self.mean, 4)}, std {_joined(self.std, 4)}"
-        fit = shape.preprocess or (f"centre crop of {shape.crop:.3g}" if shape.resize == "crop" else "plain resize")
+        fit = shape.preprocess or _FITS[shape.resize].format(shape.crop)
         parts = [self.name or numbers, f"{shape.size[0]}×{shape.size[1]} by {fit}"]
         extras = {"grey": shape.grey, "BGR": self.bgr and "BGR" not in self.name, "channels last": self.layout == "hwc"}
         return ", ".join(parts + [word for word, holds in extras.items() if holds])
@@ -70,8 +79,14 @@ def _joined(values: Any, digits: int = 8) -> str:
 
 
 def as_flags(settings: dict[str, Any]) -> str:
-    words = [(f"--{name}", _joined(v) if isinstance(v, list) else str(v)) for name, v in settings.items()]
+    words = [(flag(name), _joined(v) if isinstance(v, list) else str(v)) for name, v in settings.items()]
     return shlex.join(word for pair in words for word in pair)
+
+
+def _border(stated: dict[str, Any]) -> tuple[int, ...]:
+    """The mean colour, as timm has it."""
+    mean, _ = unit_scale(stated.get("mean", [0.0]), stated.get("std", [1.0]))
+    return tuple(round(255 * value) for value in (mean * 3)[:3])[:: -1 if stated.get("color") == "bgr" else 1]
 
 
 def geometries(facts: ModelFacts, stated: dict[str, Any], pictures: list) -> list[Geometry]:
@@ -91,14 +106,19 @@ def geometries(facts: ModelFacts, stated: dict[str, Any], pictures: list) -> lis
         greys = [False, True]
     found = []
     for size, grey in product(sizes, greys):
-        fits = [("crop", crop) for crop in ([stated["crop"]] if "crop" in stated else [0.875, 1.0])]
+        fits = [
+            (stated.get("resize", "crop"), crop) for crop in ([stated["crop"]] if "crop" in stated else [0.875, 1.0])
+        ]
         if stated.get("resize") == "stretch" or (seen == {size} and not {"crop", "resize"} & stated.keys()):
             fits = [("stretch", 1.0)]
         elif not {"crop", "resize"} & stated.keys():
             same_shape = all(height * size[1] == width * size[0] for height, width in seen)
             fits = [*fits[: 1 if same_shape else 2], ("stretch", 1.0)]  # a full crop would be the same picture
         interpolation = stated.get("interpolation", "bilinear")
-        found += [Geometry(size, grey, *fit, interpolation, stated.get("preprocess")) for fit in fits]
+        for resize, crop in fits:
+            offset = "nearest" if resize == "stretch" else stated.get("crop_offset", "nearest")
+            border = _border(stated) if resize == "border" else (0, 0, 0)
+            found.append(Geometry(size, grey, resize, crop, interpolation, stated.get("preprocess"), offset, border))
     return found
 
 
@@ -141,3 +161,10 @@ def recipes(facts: ModelFacts, stated: dict[str, Any], pictures: list) -> list[R
     if not found:
         raise AuditError("The model takes grey images, but the mean and std are for colour.", "Give one number each.")
     return list(dict.fromkeys(found))
+
+
+def prepared(preparation: Preparation, image: Image.Image) -> np.ndarray:
+    """The C×H×W input that a model would get for an image, under a preparation that states its size, mean and std."""
+    recipe = recipes(ModelFacts("", "", channels=3), preparation.given(), [image])[0]
+    pixels = recipe.geometry.apply(image)[:: -1 if recipe.bgr else 1] / 255
+    return (pixels - np.reshape(recipe.mean, (-1, 1, 1))) / np.reshape(recipe.std, (-1, 1, 1))

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from ncmi_audit import limits
 from ncmi_audit.contracts import Model, SavedOutputs, Split
 from ncmi_audit.data.class_lists import read_class_list
 from ncmi_audit.data.geometry import Geometry
+from ncmi_audit.data.names import distinct
 from ncmi_audit.data.pixels import Pixels, picture
 from ncmi_audit.data.user_code import user_preprocessing
 from ncmi_audit.errors import AuditError
@@ -20,7 +22,8 @@ from ncmi_audit.options import Preparation
 from ncmi_audit.record import DETECTED, ClassMap, Finding, Preprocessing
 from ncmi_audit.settings import ModelEntry, Settings
 from ncmi_audit.subject.class_maps import class_maps, informative, output_names
-from ncmi_audit.subject.evidence import better_usual_recipe, choose
+from ncmi_audit.subject.evidence import better_in_other_order, better_usual_recipe, confirm
+from ncmi_audit.subject.neighbours import better_order, better_size
 from ncmi_audit.subject.recipe import Recipe, as_flags, recipes
 from ncmi_audit.subject.subject import ModelFailure, Subject
 from ncmi_audit.subject.trials import FIRST, RecipeCandidate, Trials
@@ -43,7 +46,10 @@ def stated_settings(model: Model, entry: ModelEntry, split: Split, settings: Set
         layers.insert(0, (entry.preprocess, values))
     elif split.normalisation:
         layers.insert(0, ("the data, which is already normalised", split.normalisation.given()))
-    layers += [(origin, preparation.given()) for origin, preparation in model.facts.stated.items()]
+    for origin, preparation in model.facts.stated.items():
+        values = preparation.given()
+        guessed = {name: value for name, value in values.items() if preparation.worked_out and name in ("mean", "std")}
+        layers += [(DETECTED, guessed), (origin, values)]
     stated: dict[str, Any] = {}
     origins: dict[str, str] = {}
     for origin, values in reversed(layers):
@@ -136,6 +142,26 @@ def _parent(trials: Trials, fed_as: dict[Subject, Subject], own: list[Subject]) 
     return None
 
 
+def _refined(
+    trials: Trials, chosen: RecipeCandidate, subjects: list[Subject], stated: dict[str, Any], pictures: list
+) -> RecipeCandidate:
+    """Whatever else nobody has stated. `subjects` gains those that were tried."""
+    winner = chosen.subject
+    facts = replace(winner.model.facts, channels=1 if winner.recipe.geometry.grey else 3)
+
+    @cache
+    def at_side(side: int) -> list[Subject]:
+        own = stated | {"size": (side, side), "layout": winner.recipe.layout}
+        try:
+            return runnable(replace(winner, batch_size=0), recipes(facts, own, pictures[:FIRST]), trials.sample)
+        except ModelFailure:
+            return []
+
+    if not (facts.size or "size" in stated):
+        chosen = better_size(trials, chosen, at_side, subjects)
+    return chosen if {"mean", "color"} & stated.keys() else better_order(trials, chosen, subjects)
+
+
 def _class_maps(
     splits: list[Split], outputs: int, names: list[str] | Path | None, origin: str, others: Sequence[Subject]
 ) -> tuple[list[ClassMap], list[str] | None]:
@@ -146,6 +172,7 @@ def _class_maps(
     limits.check_table(len(present), outputs)
     if isinstance(names, Path):
         names, origin = read_class_list(names, outputs, classes), str(names)
+    names = names and distinct(names)
     alike = next((other for other in others if other.outputs == outputs), None)
     if not alike or informative(names):
         return class_maps(classes, present, split.ordered, outputs, names, origin), names
@@ -214,7 +241,11 @@ def resolve(
     parent = _parent(trials, fed_as, own)
     subjects = [fed_as[parent]] if parent else own
     known = "mean" in stated or not blank.takes_images or bool(model.facts.input_range) or bool(parent)
-    chosen = RecipeCandidate(subjects[0], 0) if ours else choose(trials, subjects, known, split.ordered or bool(others))
+    chosen = RecipeCandidate(subjects[0], 0) if ours else trials.race(trials.candidates(subjects))
+    if not (ours or parent) and blank.takes_images:
+        chosen = _refined(trials, chosen, subjects, stated, pictures)
+    if not ours:
+        chosen = confirm(trials, chosen, subjects, known, split.ordered or bool(others))
     subject = chosen.subject
     subject.class_map = maps[chosen.mapping]
     subject.findings = list(model.facts.findings)
@@ -232,8 +263,9 @@ def resolve(
         }
         facts = replace(model.facts, channels=1 if geometry.grey else 3)
         usual = recipes(facts, free | {"size": geometry.size}, pictures[:FIRST])
-        subject.findings += filter(None, [better_usual_recipe(trials, chosen, usual)])
-    elif not known:
+        order = None if "color" in stated else better_in_other_order(trials, chosen)
+        subject.findings += filter(None, [order or better_usual_recipe(trials, chosen, usual)])
+    if not known or (origins.get("mean") == DETECTED and not ours):
         subject.findings.append(_detected(subject))
     return subject
 
@@ -243,7 +275,7 @@ def _detected(subject: Subject) -> Finding:
     return Finding(
         level="note",
         title="Preprocessing was worked out, not stated",
-        detail=f"Of the usual recipes, {subject.recipe.describe()} gave the lowest cross-entropy on a sample of the "
-        "audited images. The best recipe may not be the deployed one.",
+        detail=f"Of the usual recipes, {subject.recipe.describe()} gave the lowest cross-entropy on a sample of "
+        "labelled images. The best recipe may not be the deployed one.",
         action=f"Check it against your serving code, and pin it with: {subject.preprocessing.flags}",
     )

@@ -16,7 +16,7 @@ from ncmi_audit.errors import AuditError, Unsupported, brief
 from ncmi_audit.options import Preparation
 from ncmi_audit.record import ClassMap, Finding, Preprocessing
 from ncmi_audit.settings import ModelEntry
-from ncmi_audit.subject.recipe import Recipe
+from ncmi_audit.subject.recipe import Recipe, as_flags
 
 
 class ModelFailure(AuditError):
@@ -34,6 +34,7 @@ class Subject:
     probabilities: bool = False  # the model's scores are probabilities
     batch_size: int = 0
     outputs: int = 0
+    bit_depth: int | None = None  # of the images that it was given, if they are deep
     output_names: list[str] = field(default_factory=list)
     class_map: ClassMap = field(default_factory=lambda: ClassMap(method="", outputs={}))
     preprocessing: Preprocessing | None = None
@@ -164,8 +165,15 @@ class Subject:
         """What a written model must carry in order to be used with no flags."""
         settings = self.recipe.settings()
         if (function := settings.pop("preprocess", None)) and user_preprocessing(function).resizes:
-            del (
-                settings["resize"],
-                settings["interpolation"],
-            )  # that is the function's work, and a file may not name code
-        return Preparation(**settings, classes=self.output_names)
+            for name in ("resize", "interpolation"):  # that is the function's work, and a file may not name code
+                del settings[name]
+        worked_out = bool(self.preprocessing and self.preprocessing.worked_out)
+        return Preparation(**settings, bit_depth=self.bit_depth, classes=self.output_names).marked(worked_out)
+
+    def with_bit_depth(self, bit_depth: int | None, origin: str) -> "Subject":
+        self.bit_depth = bit_depth
+        if bit_depth and self.preprocessing and self.takes_images:
+            self.preprocessing.settings["bit_depth"] = bit_depth
+            self.preprocessing.origins["bit_depth"] = origin
+            self.preprocessing.flags = as_flags(self.preprocessing.settings)
+        return self

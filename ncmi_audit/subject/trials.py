@@ -16,6 +16,7 @@ from ncmi_audit.record import ClassMap, Trial
 from ncmi_audit.subject.subject import Subject
 
 FIRST, MOST = 64, 2048
+_ROOM = 2**27  # bytes of decoded images, for each of the geometries
 _WORST_LOSS = 100.0  # what a probability of zero, or a NaN, costs a recipe
 
 
@@ -54,7 +55,7 @@ class Trials:
 
     def extend(self, subject: Subject, size: int) -> None:
         geometry = subject.recipe.geometry
-        pixels = self._pixels.setdefault(geometry, Pixels(self.sample, geometry, keep=True))
+        pixels = self._pixels.setdefault(geometry, Pixels(self.sample, geometry, keep=True, room=_ROOM))
         for logits in subject.stream(pixels, range(self.seen(subject), min(size, len(self.sample)))):
             self._record(subject, logits.cpu())
 
@@ -107,8 +108,19 @@ class Trials:
         own, theirs = (self.losses(RecipeCandidate(each, 0), FIRST) for each in (subject, original))
         return bool(np.abs(own - theirs).mean() <= 0.2 * theirs.mean())
 
-    def near_chance(self, candidate: RecipeCandidate) -> bool:
-        return all(near_chance(*self.outcomes(candidate, size), candidate.subject.outputs) for size in self.sizes())
+    def beats(self, challenger: RecipeCandidate, holder: RecipeCandidate) -> bool:
+        """Clearly, in cross-entropy. The sample grows only while the challenger leads."""
+        for size in self.sizes(512):
+            if self.behind(holder, challenger, size):
+                return True
+            gap = self.losses(challenger, size) - self.losses(holder, size)
+            if gap.mean() >= standard_error(gap) / 2 or not gap.any():
+                return False
+        return False
+
+    def near_chance(self, candidate: RecipeCandidate, most: int = MOST) -> bool:
+        outputs = candidate.subject.outputs
+        return all(near_chance(*self.outcomes(candidate, size), outputs) for size in self.sizes(most))
 
     def trial(self, candidate: RecipeCandidate) -> Trial:
         size = self.seen(candidate.subject)

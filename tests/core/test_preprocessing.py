@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 from PIL import Image
 from torchvision import transforms
 
-from ncmi_audit.data.geometry import Geometry
-from ncmi_audit.data.images import decode
+from ncmi_audit.data.geometry import Geometry, open_picture
+from ncmi_audit.data.images import as_image
 from tests.support.commands import refusal, run
 from tests.support.properties import seeded
 from tests.support.world import STATED, Wrapped, export, trained, truth, write_folder
@@ -174,7 +174,7 @@ def test_resizing_equals_torchvisions(height, width, side, interpolation):
 
 def saved(image, kind, **options):
     image.save(file := io.BytesIO(), kind, **options)
-    return np.asarray(decode(file.getvalue(), "name").convert("RGB")).astype(int)
+    return np.asarray(as_image(open_picture(file.getvalue(), "name")).convert("RGB")).astype(int)
 
 
 def test_images_decode_as_a_viewer_shows_them(world):

@@ -6,7 +6,7 @@ from tests.support.world import STATED
 
 def test_every_built_in_is_listed():
     output = invoke("plugins").output
-    assert "BROKEN" not in output and output.count("[ncmi-audit]") == 30
+    assert "BROKEN" not in output and output.count("[ncmi-audit]") == 31
 
 
 @pytest.mark.parametrize("kind", ["models", "datasets", "probes"])

@@ -14,7 +14,8 @@ import pytest
 import torch
 from PIL import Image
 
-from ncmi_audit.data.images import decode
+from ncmi_audit.data.geometry import open_picture
+from ncmi_audit.data.images import as_image
 from ncmi_plugins.onnx_graph.executor import executor_for
 from ncmi_plugins.onnx_graph.runtime import Runner
 from tests.support.commands import ROOT, job, refusal, run
@@ -124,7 +125,7 @@ def test_every_image_decodes_to_what_a_browser_shows(shared, browser):
     page, compared = browser.new_page(viewport={"width": 600, "height": 600}), 0
     paths = [path for path in sorted((shared / "images").glob("*/*")) if path.name != "LICENSE"]
     for path in paths:
-        found = decode(path.read_bytes(), path.name).convert("RGB")
+        found = as_image(open_picture(path.read_bytes(), path.name)).convert("RGB")
         assert path.name in ("multipage.tiff", "16bit.cropped.tif") or np.asarray(found).std() > 5, path.name
         if path.suffix in (".tif", ".tiff", ".ppm", ".pgm"):
             if not path.name.startswith("hopper"):
@@ -142,3 +143,42 @@ def test_every_image_decodes_to_what_a_browser_shows(shared, browser):
         assert shown.size == found.size and np.corrcoef(np.ravel(shown), np.ravel(found))[0, 1] > 0.93, path.name
         compared += 1
     assert compared >= len(paths) - 3
+
+
+CASES = {
+    "custom_vision_bgr": ("model.onnx --data val", 0.08, 0.0341, ""),
+    "yolo_dynamic_imgsz": ("model.onnx --data val", 0.1333, 0.0527, ""),
+    "roboflow_one_hot": ("model.onnx --data data", 0.08, 0.0341, ""),
+    "kaggle_root": ("model.onnx --data data", 0.08, 0.0341, "test has no labels"),
+    "hf_metadata_jsonl": ("model.onnx --data data", 0.08, 0.0341, ""),
+    "lightning_weighted_loss": ("last.ckpt --arch resnet20 --data val", 0.08, 0.0385, "criterion.weight"),
+    "mmpretrain_keys": ("epoch_3.pth --arch resnet20 --data val", 0.08, 0.0385, ""),
+    "archives/zip": ("model.onnx --data val.zip", 0.08, 0.0341, ""),
+    "archives/tar": ("model.onnx --data val-000000.tar", 0.08, 0.0341, ""),
+}
+
+
+@pytest.fixture(scope="module")
+def cases(shared, tmp_path_factory):
+    names = {name.partition("/")[0] for name in CASES} | {"twelve_bit", "float_overshoot", "logits_with_latency"}
+    folder = tmp_path_factory.mktemp("cases")
+    subprocess.run([sys.executable, shared / "make_cases.py", folder, *names], check=True, capture_output=True)
+    return folder
+
+
+def test_the_field_cases(cases, monkeypatch):
+    def case(name, line):
+        monkeypatch.chdir(cases / name.partition("/")[0])
+        return run(*line.split())
+
+    for name, (line, error, ncmi, words) in CASES.items():
+        report = case(name, line)
+        assert (round(report.scores["error"], 4), round(report.scores["ncmi"], 4)) == (error, ncmi), name
+        assert words in report.findings
+    eight, twelve = (case("twelve_bit", f"model.onnx --data {data} --mean 0 --std 1") for data in ("val8", "val"))
+    twelve.matches(eight.scores, 1e-2)
+    assert "use 12 bits" in twelve.findings
+    assert (
+        case("float_overshoot", "model.onnx --data val.npz --mean 0 --std 1").scores["error"] == eight.scores["error"]
+    )
+    assert case("logits_with_latency", "logits.csv --data val").scores["error"] == 0

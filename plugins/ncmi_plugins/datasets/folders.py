@@ -9,7 +9,7 @@ import numpy as np
 from ncmi_audit.contracts import Settings, Split
 from ncmi_audit.record import Finding
 from ncmi_audit.toolkit import SPLIT_NAMES, spelled_like, split_name, subfolders
-from ncmi_plugins.datasets.files import as_text, file_reader, find_images, has_class_folders
+from ncmi_plugins.datasets.files import as_text, file_reader, find_images, find_shards, has_class_folders
 
 
 def _class_name(folder: Path) -> str:
@@ -56,7 +56,7 @@ class FolderLoader:
         return {as_text(split_name(path)): split}
 
     def accepts_unlabelled(self, path: Path) -> bool:
-        return path.is_dir() and any(find_images(path))
+        return path.is_dir() and any(find_images(path)) and not find_shards(path, ".parquet")
 
     def load_unlabelled(self, path: Path, settings: Settings) -> Split:
         paths = list(find_images(path))

@@ -1,14 +1,15 @@
 """NumPy archives of images and labels."""
 
 import re
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from ncmi_audit.contracts import Settings, Split
 from ncmi_audit.errors import AuditError
-from ncmi_audit.toolkit import SPLIT_NAMES, array_reader, read_archive, split_name
-from ncmi_plugins.datasets.labels import LABEL_NAMES, encode, pick, wanted_columns
+from ncmi_audit.toolkit import SPLIT_NAMES, array_reader, read_archive, split_name, usable_splits
+from ncmi_plugins.datasets.labels import LABEL_NAMES, encode, multi_label, pick, wanted_columns
 
 _IMAGE_NAMES = ("x", "images", "image", "imgs", "data", "arr_0")
 _CLASS_NAMES = ("classes", "class_names", "label_names", "target_names")
@@ -31,6 +32,8 @@ def _split(source: str, arrays: dict[str, np.ndarray], names: list[str] | None, 
     raw = arrays[pick("label", settings.label_column, likely, list(arrays), source)]
     if raw.ndim == 2 and (raw.shape[1] == 1 or (np.isin(raw, (0, 1)).all() and (raw.sum(1) == 1).all())):
         raw = raw[:, 0] if raw.shape[1] == 1 else raw.argmax(1)
+    if raw.ndim == 2 and np.isin(raw, (0, 1)).all() and (several := raw.sum(1) > 1).any():
+        raise multi_label(source, [f"row {row + 1}" for row in np.flatnonzero(several)])
     if raw.ndim != 1 or images.ndim < 2 or len(raw) != len(images) or not len(raw):
         raise AuditError(
             f"{source} has images of shape {images.shape} and labels of shape {raw.shape}.", "Give one label per image."
@@ -77,4 +80,8 @@ class NpzLoader:
             groups.setdefault(split.lower(), {})["_".join(word for word in words if word != split)] = array
         shared = groups.pop("", {})
         groups = groups or {split_name(path): shared}
-        return {name: _split(str(path), group, names[0] if names else None, settings) for name, group in groups.items()}
+
+        def named(name: str) -> dict[str, Split]:
+            return {name: _split(str(path), groups[name], names[0] if names else None, settings)}
+
+        return usable_splits({name: partial(named, name) for name in groups}, settings)

@@ -1,9 +1,12 @@
 """From --arch to a network, and from a state dict into it."""
 
 import inspect
+import math
+import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +14,9 @@ from torch import Tensor, nn
 from ncmi_audit.errors import AuditError, brief, listing
 from ncmi_audit.toolkit import import_function
 from ncmi_plugins.models.architectures import BUILT_IN, built_in_name
+from ncmi_plugins.models.weight_keys import for_network
 
+TRANSFORMED = ".transformed"
 _MARKER = 7  # classes, in a trial build: the tensors that follow it are the head
 
 
@@ -48,7 +53,60 @@ def timm_size(name: str, size: tuple[int, int] | None) -> dict[str, tuple[int, i
     return {"img_size": size} if size and config and config.fixed_input_size else {}
 
 
-def builders(arch: str, size: tuple[int, int] | None = None) -> Iterator[Builder]:
+@dataclass
+class Hints:
+    """What a checkpoint says of how its network was built."""
+
+    size: tuple[int, int] | None = None
+    weights: dict[str, Tensor] = field(default_factory=dict)
+    foreign: bool = False  # another tool wrote it
+    timm_arguments: dict[str, Any] = field(default_factory=dict)
+
+    def ending(self, key: str) -> Tensor | None:
+        return next((tensor for name, tensor in self.weights.items() if name.endswith(key)), None)
+
+
+def _torchvision(name: str, tag: str, hints: Hints) -> Builder:
+    from torchvision import models
+
+    extra: dict[str, Any] = {}
+    size = (299, 299) if name == "inception_v3" else (224, 224)
+    if name in ("googlenet", "inception_v3"):
+        # With its own weights, torchvision has these two rescale their input. No weight shows that.
+        transformed = tag == TRANSFORMED or (hints.foreign and not tag)
+        auxiliary = not hints.weights or any(re.search(r"(^|\.)(aux1|AuxLogits)\.", key) for key in hints.weights)
+        extra = {"init_weights": False, "transform_input": transformed, "aux_logits": auxiliary}
+        tag = TRANSFORMED * transformed
+    elif name.startswith("vit_"):
+        places, patch = hints.ending("pos_embedding"), hints.ending("conv_proj.weight")
+        side = hints.size[0] if hints.size else size[0]
+        if places is not None and patch is not None:
+            side = math.isqrt(places.shape[1] - 1) * patch.shape[-1]
+        extra = {"image_size": side}
+        size = side, side
+    return Builder(
+        f"torchvision:{name}{tag}", lambda classes, _: models.get_model(name, num_classes=classes, **extra), size
+    )
+
+
+def _timm(name: str, hints: Hints) -> Builder:
+    import timm
+
+    config = timm.get_pretrained_cfg(name)
+    # A file may shape the network, and not have it load anything.
+    own = {key: value for key, value in hints.timm_arguments.items() if not re.search("pretrained|path|dir", key)}
+    extra = timm_size(name, hints.size) | own
+
+    def make(classes: int, channels: int) -> nn.Module:
+        try:
+            return timm.create_model(name, **extra | {"num_classes": classes, "in_chans": channels})
+        except (TypeError, ValueError, KeyError, AssertionError) as error:
+            raise AuditError(f"timm cannot build {name} with {extra}: {brief(error)}", "Check --arch.") from error
+
+    return Builder(None if own else f"timm:{name}", make, tuple(config.input_size[1:]) if config else None)
+
+
+def builders(arch: str, hints: Hints) -> Iterator[Builder]:
     """Every library that knows the name, each imported only if those before it did not serve."""
     if ".py:" in arch:
         yield _from_code(arch)
@@ -59,23 +117,14 @@ def builders(arch: str, size: tuple[int, int] | None = None) -> Iterator[Builder
     if library in ("", "torchvision"):
         from torchvision import models
 
-        if name in models.list_models(models):
-            extra = {"init_weights": False} if name in ("googlenet", "inception_v3") else {}
-            usual = (299, 299) if name == "inception_v3" else (224, 224)
-            yield Builder(
-                f"torchvision:{name}", lambda classes, _: models.get_model(name, num_classes=classes, **extra), usual
-            )
+        plain, dot, tag = name.partition(".")
+        if plain in models.list_models(models) and dot + tag in ("", TRANSFORMED, ".plain"):
+            yield _torchvision(plain, dot + tag, hints)
     if library in ("", "timm"):
         import timm
 
         if timm.is_model(name):
-            config = timm.get_pretrained_cfg(name)
-            sized = timm_size(name, size)
-            yield Builder(
-                f"timm:{name}",
-                lambda classes, channels: timm.create_model(name, num_classes=classes, in_chans=channels, **sized),
-                tuple(config.input_size[1:]) if config else None,
-            )
+            yield _timm(name, hints)
 
 
 def unknown_architecture(arch: str) -> AuditError:
@@ -92,21 +141,10 @@ def _skeleton(builder: Builder, classes: int) -> dict[str, Tensor]:
     return builder.make(classes, 3).state_dict()
 
 
-def _without_wrappers(weights: dict[str, Tensor], wanted: set[str]) -> dict[str, Tensor]:
-    """DataParallel, torch.compile and Lightning each put their own name before every key."""
-    weights = {key.replace("_orig_mod.", ""): value for key, value in weights.items()}
-    best = weights
-    while len(fronts := {key.partition(".")[0] for key in weights}) == 1 and all("." in key for key in weights):
-        weights = {key.partition(".")[2]: value for key, value in weights.items()}
-        if fronts == {"module"} or len(wanted & weights.keys()) > len(wanted & best.keys()):
-            best = weights if len(wanted & weights.keys()) >= len(wanted & best.keys()) else best
-    return best
-
-
-def fill(builder: Builder, weights: dict[str, Tensor]) -> nn.Module:
-    """A strict load, with the number of classes and of channels read from the weights."""
+def fill(builder: Builder, weights: dict[str, Tensor]) -> tuple[nn.Module, list[str]]:
+    """A strict load, with the number of classes and of channels read from the weights. Also gives the keys left out."""
     skeleton = _skeleton(builder, _MARKER)
-    weights = _without_wrappers(weights, set(skeleton))
+    weights, left_out = for_network(weights, set(skeleton))
     heads = [key for key, tensor in skeleton.items() if tensor.shape[:1] == (_MARKER,) and key in weights]
     stem = next((weights.get(key) for key, tensor in skeleton.items() if tensor.ndim == 4), None)
     network = builder.make(
@@ -120,16 +158,18 @@ def fill(builder: Builder, weights: dict[str, Tensor]) -> nn.Module:
     }
     if any(faults.values()):
         keys = " ".join(f"Keys {fault}: {listing(keys)}." for fault, keys in faults.items() if keys)
-        raise AuditError(f"The weights do not fit {builder.name or 'the architecture'}. {keys}", "Check --arch.")
+        raise AuditError(
+            f"The weights do not fit {builder.name or 'the architecture'}. {keys}", "Check --arch and --size."
+        )
     network.load_state_dict(weights)
-    return network
+    return network, left_out
 
 
-def build_with(arch: str, weights: dict[str, Tensor], size: tuple[int, int] | None = None) -> tuple[nn.Module, Builder]:
+def build_with(arch: str, hints: Hints) -> tuple[nn.Module, list[str], Builder]:
     failures = []
-    for builder in builders(arch, size):
+    for builder in builders(arch, hints):
         try:
-            return fill(builder, weights), builder
+            return *fill(builder, hints.weights), builder
         except AuditError as failure:
             failures.append(failure)
     raise failures[0] if failures else unknown_architecture(arch)
@@ -139,6 +179,7 @@ def lookalike(weights: dict[str, Tensor]) -> str | None:
     """A built-in architecture with these very keys. That does not prove it the same network, so it is only a hint."""
     for name, make in BUILT_IN.items():
         keys = set(_skeleton(Builder(name, make), _MARKER))
-        if keys == set(_without_wrappers(weights, keys)):
-            return name
+        with suppress(AuditError):
+            if keys == set(for_network(weights, keys)[0]):
+                return name
     return None

@@ -5,20 +5,25 @@ import torch
 from ncmi_audit.contracts import Model
 from ncmi_audit.errors import AuditError, brief
 from ncmi_audit.options import ModelOptions, Preparation
-from ncmi_plugins.models.builders import timm_size
-from ncmi_plugins.models.stated import from_timm
+from ncmi_audit.record import Finding
+from ncmi_plugins.models.builders import TRANSFORMED, timm_size
 from ncmi_plugins.models.torch_model import TorchModel
+from ncmi_plugins.models.transforms import from_timm
+
+Fetched = tuple[torch.nn.Module, str | None, dict[str, Preparation]]  # with a name that rebuilds it, if any does
 
 
-def _timm(name: str, size: tuple[int, int] | None) -> tuple[torch.nn.Module, str, dict[str, Preparation]]:
+def _timm(name: str, size: tuple[int, int] | None, findings: list[Finding]) -> Fetched:
     import timm
 
     network = timm.create_model(name, pretrained=True, **timm_size(name, size))
     config = network.pretrained_cfg
-    return network, config["architecture"], {"timm config": from_timm(config, name)}
+    # One from a repository may have been built with arguments of its own.
+    arch = None if ":" in name else f"timm:{config['architecture']}"
+    return network, arch, {"timm config": from_timm(config, name, findings)}
 
 
-def _torchvision(name: str) -> tuple[torch.nn.Module, str, dict[str, Preparation]]:
+def _torchvision(name: str) -> Fetched:
     from torchvision import models
 
     arch, _, version = name.partition(".")
@@ -31,9 +36,12 @@ def _torchvision(name: str) -> tuple[torch.nn.Module, str, dict[str, Preparation
         resize="crop",
         crop=min(1.0, steps.crop_size[0] / steps.resize_size[0]),
         interpolation=steps.interpolation.value,
+        color="rgb",
         classes=weights.meta["categories"],
     )
-    return models.get_model(arch, weights=weights, progress=False), arch, {"torchvision weights": preparation}
+    network = models.get_model(arch, weights=weights, progress=False)
+    tag = TRANSFORMED if getattr(network, "transform_input", False) else ""
+    return network, f"torchvision:{arch}{tag}", {"torchvision weights": preparation}
 
 
 class HubLoader:
@@ -44,13 +52,12 @@ class HubLoader:
 
     def load(self, source: str, options: ModelOptions, device: torch.device) -> Model:
         library, _, name = source.partition(":")
+        findings: list[Finding] = []
         try:
-            network, arch, stated = _timm(name, options.size) if library == "timm" else _torchvision(name)
+            network, arch, stated = _timm(name, options.size, findings) if library == "timm" else _torchvision(name)
         except Exception as error:
             raise AuditError(
                 f"{source} cannot be fetched: {brief(error)}",
                 "Check the name and the network, or give a file of weights with --arch.",
             ) from error
-        # These two rescale their input only when built with published weights, so their name cannot rebuild them.
-        rebuildable = not getattr(network, "transform_input", False)
-        return TorchModel(network, options, device, f"{library}:{arch}" if rebuildable else None, stated=stated)
+        return TorchModel(network, options, device, arch, stated=stated, findings=findings)

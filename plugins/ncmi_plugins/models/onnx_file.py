@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 class OnnxModel(Model):
     def __init__(self, source: Path | ModelProto, options: ModelOptions, device: torch.device) -> None:
-        from ncmi_plugins.onnx_graph import files, interface, runtime, surgery
+        from ncmi_plugins.onnx_graph import files, installation, interface, runtime, surgery
 
         self.proto, paths = files.read_model(source) if isinstance(source, Path) else (source, [])
         self._options = options
@@ -41,6 +41,9 @@ class OnnxModel(Model):
             stated["the graph's class labels"] = Preparation(classes=labels)
         self.quantised = surgery.is_quantised(graph)
         side = image.square_side()
+        if size:  # the graph's own shape outranks any note on it
+            stated = {name: each.model_copy(update={"size": None}) for name, each in stated.items()}
+        findings = installation.clashes()
         self.facts = ModelFacts(
             format="ONNX",
             runtime=f"ONNX Runtime {runtime.ort.__version__}",
@@ -54,7 +57,8 @@ class OnnxModel(Model):
             usual_size=(side, side) if side else None,
             layouts=layouts,
             input_range=image.integer_range,
-            stated=stated | (from_sidecars(source.parent) if isinstance(source, Path) else {}),
+            stated=stated | (from_sidecars(source.parent, findings) if isinstance(source, Path) else {}),
+            findings=findings,
         )
         self._wanted = device
         self._stand_in: GraphModule | None = None

@@ -1,6 +1,7 @@
 """Outputs saved from any runtime, standing in for the model that gave them."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,12 +12,17 @@ from torch import Tensor
 from ncmi_audit.contracts import Model, ModelFacts
 from ncmi_audit.errors import AuditError, Unsupported, listing
 from ncmi_audit.options import ModelOptions, Preparation
+from ncmi_audit.record import Finding
 from ncmi_audit.toolkit import PathIndex, name_key, read_archive, read_rows
 from ncmi_plugins.models.stated import refuse_lfs_pointer
 
 _NAME_KEYS = ("files", "filenames", "file_names", "names", "paths", "ids")
 _CLASS_KEYS = ("classes", "class_names")
 _NOT_SCORES = {"label", "target", "class", "prediction", "predicted", "pred", "index", "id", "", "unnamed: 0"}
+_SCORE_STEM = re.compile(r"(logits?|scores?|prob(abilit(y|ies)|a|s)?|p|class|outputs?|out|y)?[ _.-]?")
+_MEASUREMENT = re.compile(
+    r"\b(latency|elapsed|duration|timestamp|confidence|entropy|ms)\b|^(time|loss|correct|fold|epoch)$"
+)
 _LAYOUT = "Give each row a file name and then one score per class."
 Contents = tuple[list[str], np.ndarray, list[str] | None]
 
@@ -62,7 +68,16 @@ def _columns(rows: list[list[str]]) -> tuple[int, list[int], bool]:
     return key, [p for p in numeric if name_key(first[p]) not in _NOT_SCORES] if headed else after or numeric, headed
 
 
-def _from_table(path: Path) -> Contents:
+def _strays(headings: list[str]) -> list[str]:
+    """Beside a numbered run of headings, all others; else those that name a measurement."""
+    stems = Counter(match[1] for heading in headings if (match := re.fullmatch(r"(.*?)\d+", heading)))
+    stem, count = max(stems.items(), key=lambda pair: pair[1], default=("", 0))
+    if count > 1 and _SCORE_STEM.fullmatch(stem.lower()):
+        return [heading for heading in headings if not re.fullmatch(rf"{re.escape(stem)}\d+", heading)]
+    return [heading for heading in headings if _MEASUREMENT.search(name_key(heading))]
+
+
+def _from_table(path: Path, findings: list[Finding]) -> Contents:
     rows = list(read_rows(path))
     width = max(map(len, rows), default=0)
     notes = [row for row in rows if len(row) < min(2, width) or (len(row) < width and _number(row[-1]) is None)]
@@ -73,6 +88,10 @@ def _from_table(path: Path) -> Contents:
         raise AuditError(f"In {path}, some rows have fewer cells than others: {listing(ragged)}.", _LAYOUT)
     first = rows[0]
     key, columns, headed = _columns(rows)
+    if headed and (strays := _strays([first[column] for column in columns])):
+        columns = [column for column in columns if first[column] not in strays]
+        detail = f"{listing(strays)} in {path} were not taken for class scores."
+        findings.append(Finding(level="note", title="Some columns were left out", detail=detail))
     if not columns:
         raise AuditError(f"{path} has no column of scores.", _LAYOUT)
     rows = [row for row in rows if not (headed and row == first)]
@@ -93,7 +112,9 @@ def _from_table(path: Path) -> Contents:
 class SavedLogits(Model):
     def __init__(self, path: Path, options: ModelOptions) -> None:
         self._path = path
-        names, self._scores, classes = _from_npz(path, options) if path.suffix.lower() == ".npz" else _from_table(path)
+        findings: list[Finding] = []
+        contents = _from_npz(path, options) if path.suffix.lower() == ".npz" else _from_table(path, findings)
+        names, self._scores, classes = contents
         if len(set(names)) < len(names):
             distinct, counts = np.unique(names, return_counts=True)
             raise AuditError(
@@ -102,7 +123,9 @@ class SavedLogits(Model):
         self._index = PathIndex(names)
         self._claimed: dict[int, str] = {}
         stated = {path.name: Preparation(classes=classes)} if classes else {}
-        self.facts = ModelFacts(format="saved logits", runtime="saved elsewhere", files=[path], stated=stated)
+        self.facts = ModelFacts(
+            format="saved logits", runtime="saved elsewhere", files=[path], stated=stated, findings=findings
+        )
 
     def __call__(self, inputs: Tensor) -> Tensor:
         raise Unsupported("saved logits cannot be run on new images")

@@ -8,14 +8,18 @@ from typing import Any
 
 from ncmi_audit.errors import AuditError, brief
 from ncmi_audit.options import Preparation, parse
+from ncmi_audit.record import Finding
 from ncmi_audit.toolkit import names_in_order, read_text
+from ncmi_plugins.models.transforms import from_processor_config, from_timm
 
-_PILLOW_FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}
+_PIXEL_FORMATS = {"gray8": "grey", "rgb8": "rgb", "bgr8": "bgr"}
+_PIXEL_RANGES = {
+    "nominalrange_0_255": (0, 255),
+    "normalized_0_1": (0, 1),
+    "normalized_1_1": (-1, 1),
+    "nominalrange_16_235": (16, 235),
+}
 CLASS_KEYS = ("classes", "class_names", "labels", "label_names", "names", "id2label", "categories", "class_to_idx")
-
-
-def _preparation(values: dict[str, Any], origin: str) -> Preparation:
-    return parse(Preparation, {name: value for name, value in values.items() if value is not None}, origin)
 
 
 def refuse_lfs_pointer(path: Path) -> None:
@@ -26,59 +30,40 @@ def refuse_lfs_pointer(path: Path) -> None:
             raise AuditError(f"{path} is a Git LFS pointer, not the model itself.", "Run `git lfs pull`.")
 
 
+def _standard_image(values: dict[str, str]) -> dict[str, Any]:
+    """ONNX's own Image.* keys."""
+    found: dict[str, Any] = {"color": _PIXEL_FORMATS.get(values.get("image.bitmappixelformat", "").lower())}
+    if bounds := _PIXEL_RANGES.get(values.get("image.nominalpixelrange", "").lower()):
+        low, high = bounds
+        found |= {"mean": [-low / (high - low)], "std": [1 / (high - low)]}
+    return found
+
+
+def _ultralytics(values: dict[str, Any]) -> dict[str, Any]:
+    """It scales the shorter side to `imgsz` and crops the centre, and its classifiers take RGB in [0, 1]."""
+    if "imgsz" not in values:
+        return {}
+    found = {"size": values["imgsz"]}
+    if values.get("task") == ["classify"]:
+        found |= {"mean": [0], "std": [1], "color": "rgb", "resize": "crop", "crop": 1, "interpolation": "bilinear"}
+    return found
+
+
 def from_properties(properties: dict[str, str], origin: str) -> Preparation:
-    """ONNX metadata has no standard for these, but exporters agree on a few names."""
+    """ONNX has a standard for few of these, but exporters agree on some names."""
+    texts = {key.lower(): text for key, text in properties.items()}
     values = {}
-    for key, text in properties.items():
+    for key, text in texts.items():
         try:
-            values[key.lower()] = ast.literal_eval(text[:10_000_000])
+            values[key] = ast.literal_eval(text[:10_000_000])
         except (ValueError, SyntaxError, RecursionError, MemoryError):
-            values[key.lower()] = [part.strip() for part in re.split("\n" if "\n" in text else ",", text.strip())]
+            values[key] = [part.strip() for part in re.split("\n" if "\n" in text else ",", text.strip())]
     lists = (names_in_order(values.get(key)) for key in CLASS_KEYS)
     mean, std = (values.get(name, values.get(f"image_{name}")) for name in ("mean", "std"))
     normalisation = {"mean": mean, "std": std} if mean is not None and std is not None else {}
-    return _preparation(
-        {"classes": next((names for names in lists if names and len(names) > 1), None), **normalisation}, origin
-    )
-
-
-def from_timm(config: dict[str, Any], origin: str) -> Preparation:
-    squash = config.get("crop_mode") == "squash"
-    values = {name: config.get(name) for name in ("mean", "std", "interpolation")} | {
-        "size": config.get("input_size", [None])[1:] or None,
-        "resize": "stretch" if squash else "crop",
-        "crop": None if squash else min(1.0, config.get("crop_pct") or 0.875),
-        "classes": names_in_order(config.get("label_names")),
-    }
-    return _preparation(values, origin)
-
-
-def from_image_processor(config: dict[str, Any], origin: str) -> Preparation:
-    def sides(size: Any) -> tuple[int, int] | None:
-        if isinstance(size, dict):
-            return (size["height"], size["width"]) if size.get("height") else sides(size.get("shortest_edge"))
-        return (size, size) if size else None
-
-    normalise = config.get("do_normalize", True) and config.get("image_mean") is not None
-    mean, std = (config["image_mean"], config["image_std"]) if normalise else ([0.0], [1.0])
-    mean, std = (value if isinstance(value, list) else [value] for value in (mean, std))
-    gain = 255 * config.get("rescale_factor", 1 / 255) if config.get("do_rescale", True) else 255
-    scaled = sides(config.get("size"))
-    cropped = sides(config.get("crop_size")) if config.get("do_center_crop", True) else None
-    values: dict[str, Any] = {"size": cropped or scaled}
-    if scaled and cropped:
-        values |= {"resize": "crop", "crop": min(1.0, cropped[0] / scaled[0])}
-    elif scaled and config.get("crop_pct") and scaled[0] < 384:  # ConvNeXt's processor, which ResNet uses too
-        values |= {"resize": "crop", "crop": config["crop_pct"]}
-    elif scaled:
-        values["resize"] = "stretch"
-    values |= {
-        "mean": [value / gain for value in mean],
-        "std": [value / gain for value in std],
-        "interpolation": _PILLOW_FILTERS.get(config.get("resample", -1)),
-        "color": "bgr" if config.get("do_flip_channel_order") else None,
-    }
-    return _preparation(values, origin)
+    classes = next((names for names in lists if names and len(names) > 1), None)
+    stated = _standard_image(texts) | _ultralytics(values) | normalisation | {"classes": classes}
+    return parse(Preparation, {name: value for name, value in stated.items() if value is not None}, origin)
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -93,16 +78,16 @@ def read_json(path: Path) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
 
 
-def from_sidecars(folder: Path) -> dict[str, Preparation]:
+def from_sidecars(folder: Path, findings: list[Finding]) -> dict[str, Preparation]:
     """The files that Hugging Face and timm save beside a model, the most trusted first."""
     if folder.name == "onnx" and not (folder / "config.json").exists():  # a hub repository's layout
         folder = folder.parent
     stated = {}
     config = read_json(folder / "config.json")
-    if processor := read_json(folder / "preprocessor_config.json"):
-        stated["preprocessor_config.json"] = from_image_processor(processor, "preprocessor_config.json")
+    if processor := read_json(path := folder / "preprocessor_config.json"):
+        stated[path.name] = from_processor_config(processor, str(path), findings)
     if names := names_in_order(config.get("id2label")):
         stated["config.json"] = Preparation(classes=names)
     if isinstance(config.get("pretrained_cfg"), dict):
-        stated["timm config"] = from_timm(config | config["pretrained_cfg"], "config.json")
+        stated["timm config"] = from_timm(config | config["pretrained_cfg"], str(folder / "config.json"), findings)
     return stated

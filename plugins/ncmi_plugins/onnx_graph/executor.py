@@ -24,6 +24,7 @@ _LEARNED = {
     "Concat",
     "PRelu",
     "LayerNormalization",
+    "RMSNormalization",
     "GroupNormalization",
     "InstanceNormalization",
     "Conv",

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ncmi_audit.errors import Unsupported, brief
+from ncmi_audit.toolkit import metadata
 from ncmi_plugins.onnx_graph.runtime import Runner, open_session
 
 
@@ -25,7 +26,9 @@ def _export(module: nn.Module, example: Tensor, dynamo: bool) -> onnx.ModelProto
         warnings.simplefilter("ignore")
         path = Path(folder, "model.onnx")
         torch.onnx.export(module, (example,), path, dynamo=dynamo, opset_version=18, **names, **axes)  # type: ignore[arg-type]
-        return onnx.load(path)
+        model = onnx.load(path)
+    metadata.clear_traces(model)
+    return model
 
 
 def export(module: nn.Module, example: Tensor) -> onnx.ModelProto:

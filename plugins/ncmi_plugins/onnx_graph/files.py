@@ -44,12 +44,17 @@ def read_model(path: Path) -> tuple[onnx.ModelProto, list[Path]]:
             raise AuditError(f"{path} keeps its weights in {place}, which is missing.", "Put that file beside it.")
     if sum(file.stat().st_size for file in [path, *files.values()]) > limits.ONNX_BYTES:
         raise AuditError(f"{path} and its weights are past the limit of 2 GiB.", _TOO_LARGE)
+    held = 0
     try:
         for tensor in filter(external_data_helper.uses_external_data, tensors):
-            location = next(entry for entry in tensor.external_data if entry.key == "location")
-            real = files[location.value].resolve()
-            location.value = real.name
-            external_data_helper.load_external_data_for_tensor(tensor, str(real.parent))
+            # onnx's own reader refuses a file with several hard links, as DVC and other caches make them.
+            info = external_data_helper.ExternalDataInfo(tensor)
+            size = files[info.location].stat().st_size
+            with files[info.location].open("rb") as stream:
+                stream.seek(info.offset or 0)
+                tensor.raw_data = stream.read(min(info.length or size, size))
+            if len(tensor.raw_data) < (info.length or 0) or (held := held + len(tensor.raw_data)) > limits.ONNX_BYTES:
+                raise ValueError(f"{info.location} is cut short, or does not fit its graph")
             tensor.data_location = onnx.TensorProto.DEFAULT
             del tensor.external_data[:]
     except (ValueError, onnx.checker.ValidationError) as error:

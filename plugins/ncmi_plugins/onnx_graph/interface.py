@@ -65,11 +65,19 @@ class ImageInput:
                 f"The input {inputs[0].name}, of shape {shape}, is not a batch of images.",
                 "Export the model to take N×C×H×W, N×H×W×C or flat pixels.",
             )
-        if math.prod(side or 1 for side in shape) > 3 * limits.INPUT_SIDE**2:
+        image = cls(inputs[0].name, dtype, shape)
+        longest = 0 if image.flat else max(filter(None, shape[1:]), default=0)
+        if longest > limits.INPUT_SIDE or math.prod(side or 1 for side in shape) > 3 * limits.INPUT_SIDE**2:
             raise AuditError(
                 f"The input shape {shape} is past the limit of {limits.INPUT_SIDE} pixels a side.", "Export it smaller."
             )
-        return cls(inputs[0].name, dtype, shape)
+        return image
+
+    @property
+    def flat(self) -> bool:
+        """All pixels lie along one axis, whatever axes of length one there are besides."""
+        sides = self.shape[1:]
+        return len(sides) == 1 or (None not in sides and sum(side != 1 for side in sides) == 1 and sides != [3, 1, 1])
 
     @property
     def integer_range(self) -> tuple[int, int] | None:
@@ -78,7 +86,7 @@ class ImageInput:
     def picture(self) -> tuple[tuple[Literal["chw", "hwc"], ...], int | None, tuple[int, int] | None]:
         """The possible layouts, and the channels and size where they are fixed."""
         sides = self.shape[1:]
-        if len(sides) < 2:
+        if self.flat or not sides:
             return ("hwc", "chw") if sides else ("chw", "hwc"), None, None
         first, *_, last = sides = [1, *sides] if len(sides) == 2 else sides
         if first not in (1, 3, None) and last not in (1, 3, None):
@@ -94,13 +102,13 @@ class ImageInput:
 
     def square_side(self) -> int | None:
         """For a flat input: the side of the grey or colour square that has so many values."""
-        length = (self.shape[1] or 0) if len(self.shape) == 2 else 0
+        length = math.prod(side or 0 for side in self.shape[1:]) if self.flat else 0
         return next((side for c in (1, 3) if length and (side := math.isqrt(length // c)) ** 2 * c == length), None)
 
     def fit(self, inputs: Tensor) -> Tensor:
         """A four-dimensional batch in the declared rank."""
-        if len(self.shape) == 2:
-            return inputs.flatten(1)
+        if self.flat:
+            return inputs.reshape(len(inputs), *(1 if side == 1 else -1 for side in self.shape[1:]))
         return inputs.squeeze(1) if len(self.shape) == 3 and inputs.ndim == 4 else inputs
 
 

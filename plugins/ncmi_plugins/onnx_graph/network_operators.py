@@ -141,6 +141,11 @@ def layer_norm(
     return functional.layer_norm(x, shape, scale.expand(shape), None if bias is None else bias.expand(shape), epsilon)
 
 
+@operator("RMSNormalization")
+def rms_norm(x: Tensor, scale: Tensor, axis: int = -1, epsilon: float = 1e-5, **_: Any) -> Tensor:
+    return functional.rms_norm(x, x.shape[axis:], eps=epsilon) * scale
+
+
 @operator("LRN")
 def local_response_norm(x: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Tensor:
     return functional.local_response_norm(x.flip(1), size, alpha, beta, bias).flip(

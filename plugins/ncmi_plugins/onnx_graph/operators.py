@@ -184,6 +184,24 @@ def slice_(
     return x
 
 
+@operator("CumSum", host="axis")
+def cumulative_sum(x: Tensor, axis: int | list[int], exclusive: int = 0, reverse: int = 0) -> Tensor:
+    axis = axis[0] if isinstance(axis, list) else axis
+    sums = x.flip(axis).cumsum(axis, dtype=x.dtype).flip(axis) if reverse else x.cumsum(axis, dtype=x.dtype)
+    return sums - x if exclusive else sums
+
+
+@operator("SpaceToDepth")
+def space_to_depth(x: Tensor, blocksize: int) -> Tensor:
+    return functional.pixel_unshuffle(x, blocksize).unflatten(1, (x.shape[1], -1)).transpose(1, 2).flatten(1, 2)
+
+
+@operator("DepthToSpace")
+def depth_to_space(x: Tensor, blocksize: int, mode: str = "DCR") -> Tensor:
+    x = x.unflatten(1, (blocksize**2, -1)).transpose(1, 2).flatten(1, 2) if mode == "DCR" else x
+    return functional.pixel_shuffle(x, blocksize)
+
+
 @operator("Gather")
 def gather(x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
     return x[(slice(None),) * (axis % x.ndim) + (indices.long(),)]
@@ -242,6 +260,7 @@ _REDUCTIONS: dict[str, Callable[..., Tensor]] = {
     "Max": torch.amax,
     "Min": torch.amin,
     "Prod": _product,
+    "L1": lambda x, axes, keep: x.abs().sum(axes, keep),
     "L2": lambda x, axes, keep: torch.linalg.vector_norm(x, 2, axes, keep),
     "SumSquare": lambda x, axes, keep: x.square().sum(axes, keep),
 }

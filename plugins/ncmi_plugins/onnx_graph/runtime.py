@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import onnxruntime as ort
 import torch
 from onnx import ModelProto, defs
 from torch import Tensor
@@ -15,6 +14,7 @@ from torch import Tensor
 from ncmi_audit.errors import AuditError, brief, listing
 from ncmi_audit.toolkit import cores, out_of_memory
 from ncmi_plugins.onnx_graph import surgery
+from ncmi_plugins.onnx_graph.installation import ort
 from ncmi_plugins.onnx_graph.interface import ImageInput, as_rows, score_tensor
 
 CPU = torch.device("cpu")
@@ -30,8 +30,6 @@ WEIGHT_SLOT = {
 } | dict.fromkeys(
     ["Gemm", "FusedGemm", "MatMul", "FusedMatMul", "MatMulInteger", "MatMulIntegerToFloat", "DynamicQuantizeMatMul"], 1
 )
-
-ort.set_default_logger_severity(4)
 
 
 def session_options() -> ort.SessionOptions:

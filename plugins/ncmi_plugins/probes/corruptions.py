@@ -17,7 +17,7 @@ def _under(context: ProbeContext, name: str, severity: int) -> tuple[Measures | 
     """The measures, unless the model gives NaN, and which images it gets wrong."""
     subject = context.subject
     generator = torch.Generator().manual_seed(context.settings.seed)
-    sums = NCMIAccumulator(context.labels.unique().tolist())
+    sums = NCMIAccumulator(context.labels.unique().tolist(), trusted=True)
     step = max(1, _CHUNK_VALUES // context.images[0].numel())
     wrong = []
     finite = []

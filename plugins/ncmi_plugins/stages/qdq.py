@@ -133,7 +133,6 @@ def _slim(model: ModelProto, own: set[str]) -> None:
             del node.input[2:]
         if node.op_type.endswith("uantizeLinear") or node.output[0] not in own:
             node.ClearField("name")
-            node.ClearField("metadata_props")
         for names in (node.input, node.output):
             names[:] = [
                 name if name in own or not name else short.setdefault(name, f"q.{len(short)}") for name in names
