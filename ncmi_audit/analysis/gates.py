@@ -181,7 +181,7 @@ def _limit_gate(name: str, limit: float, reading: Reading, advice: str, evidence
     gate = Gate(model=evidence.model.name, name=name, limit=limit, **vars(reading))
     if evidence.scores.collapsed:
         gate.passed = False
-        gate.advice = _COLLAPSE_ADVICE
+        gate.advice = evidence.advice.get("not_collapsed", _COLLAPSE_ADVICE)
         gate.text += " But it has collapsed, and so fails every gate."
     elif not gate.passed:
         by_luck = evidence.data.left_out and not gate.sure
@@ -218,7 +218,8 @@ def judge(evidence: Evidence, gates: Gates, score_gates: list[tuple[str, ScoreGa
     scores = evidence.scores
     if evidence.made and scores.collapsed:
         text = f"It has collapsed: balanced accuracy is {scores.balanced_accuracy:.1%}, near chance."
-        found.append(Gate(model=model.name, name="not_collapsed", passed=False, text=text, advice=_COLLAPSE_ADVICE))
+        advice = evidence.advice.get("not_collapsed", _COLLAPSE_ADVICE)
+        found.append(Gate(model=model.name, name="not_collapsed", passed=False, text=text, advice=advice))
     elif evidence.must_not_be_worse and model.comparison and (worse := _worse(model.comparison, evidence.may_loosen)):
         advice = "Keep the original. Check the training labels, or try a lower --lr."
         found.append(Gate(model=model.name, name="not_worse", passed=False, text=worse, advice=advice))

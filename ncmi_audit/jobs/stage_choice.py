@@ -13,7 +13,7 @@ from ncmi_audit.jobs.steps import Step
 from ncmi_audit.record import Exhibits, Finding, StageRecord
 from ncmi_audit.report.formats import show
 
-_GATES = ("max_drop", "max_class_drop", "min_accuracy", "max_size_mb", "max_latency_ms")
+_GATES = ("max_drop", "max_class_drop", "min_accuracy", "max_size_mb", "max_latency_ms", "not_collapsed")
 
 
 def _best(rows: list[Evaluated], stage: Stage, context: Context) -> Evaluated:

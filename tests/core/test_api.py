@@ -2,7 +2,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from torch.utils.data import DataLoader, Subset, TensorDataset
+from torch.utils.data import Subset, TensorDataset
 from torchvision import datasets, transforms
 
 from ncmi_audit import AuditError, audit, compress, finetune
@@ -42,8 +42,8 @@ def test_labels_are_output_indices_even_where_classes_are_absent(world):
 
 def test_bad_calls_raise_audit_error(world):
     dataset = datasets.ImageFolder(world.val, NORMALISED)
-    with pytest.raises(AuditError, match="DataLoader"):
-        audit(trained(), DataLoader(dataset))
+    with pytest.raises(AuditError, match="neither indexed nor iterated"):
+        audit(trained(), 3)
     with pytest.raises(AuditError, match="no option lamb"):
         audit(trained(), dataset, lamb=1)
     with pytest.raises(AuditError, match="--lam is an option of cmic"):

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from ncmi_audit import registry
-from ncmi_audit.analysis.candidates import Evaluated, choose
+from ncmi_audit.analysis.candidates import Evaluated, cheapest, front, most_accurate
 from ncmi_audit.contracts import Batch, Candidate, Degradation, TrainConfig, TrainOptions
 from ncmi_audit.testing import check_probe, check_stage
 from ncmi_audit.training.loop import Run, fit
@@ -217,7 +217,10 @@ def test_the_contract_check_fails_a_stage_that_spoils_the_model(register):
 
 def row(name, size, latency, kl=0.001, passes=True, favoured=False):
     return Evaluated(
-        Candidate(name, None, favoured=favoured), Degradation(kl, 0, kl, 1, 0, 0, 0, passes), size, latency
+        Candidate(name, None, favoured=favoured),
+        Degradation(kl, 0, kl, 1, 0, 0, 0, kl / 2, kl / 6, passes),
+        size,
+        latency,
     )
 
 
@@ -229,11 +232,17 @@ def row(name, size, latency, kl=0.001, passes=True, favoured=False):
         ("size", [row("smallest", 100, 2), row("as small, faster", 105, 1)], "as small, faster"),
         ("size", [row("truer", 100, 1), row("favoured", 100, 1, kl=0.002, favoured=True)], "favoured"),
         ("size", [row("far", 10, 1, 0.9, False), row("near", 99, 9, 0.2, False)], "near"),
-        ("accuracy", [row("wrong", 10, 1, 0.9), row("right", 99, 9, 0.2)], "right"),
     ],
 )
 def test_the_chooser(goal, rows, chosen):
-    assert choose(rows, goal, 0.01).name == chosen
+    assert cheapest(rows, goal, 0.01).name == chosen
+
+
+def test_within_a_budget_speed_only_breaks_ties_in_accuracy_and_the_front_has_each_trade_off():
+    rows = [row("truest", 100, 9, 0.001), row("as true, fast", 100, 2, 0.003), row("fastest", 100, 1, 0.012)]
+    rows += [row("small", 50, 9, 0.013), row("outdone", 100, 2, 0.0125)]
+    assert most_accurate(rows, 0.01).name == "as true, fast"
+    assert [each.name for each in front(rows)] == ["truest", "as true, fast", "fastest", "small"]
 
 
 class SquaredError(nn.Module):

@@ -166,7 +166,7 @@ def test_resizing_equals_torchvisions(height, width, side, interpolation):
         "stretch": [transforms.Resize((side, side), mode)],
     }
     for resize, own in steps.items():
-        expected = image if image.size == (side, side) else transforms.Compose(own)(image)
+        expected = transforms.Compose(own)(image)
         found = Geometry((side, side), False, resize, 0.875, interpolation).apply(image)
         sliver = max(height, width) > 12 * min(height, width)
         assert np.abs(found.transpose(1, 2, 0).astype(int) - np.asarray(expected)).max() <= 2 * sliver

@@ -70,9 +70,11 @@ def test_min_accuracy(world):
 
 
 def test_the_advice_fits_the_gate_that_failed(world):
-    report = job("compress", world.model, data=world.root, max_drop=5, max_size_mb=0.001, status=3, **STATED)
+    report = job(
+        "compress", world.model, data=world.root, max_drop=5, max_size_mb=0.001, method="int8", status=3, **STATED
+    )
     assert failed(report) == ["max_size_mb"]
-    assert "--method prune,int8" in report.output and "--max-drop" not in report.output
+    assert "Leave --method out" in report.output and "--max-drop" not in report.output
 
 
 @pytest.fixture

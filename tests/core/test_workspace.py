@@ -75,7 +75,9 @@ def hidden():
 
 def training(world, before=""):
     line = words("train", arch="small-cnn", size=8, data=world.root, epochs=10_000, probes="none", device="cpu")
-    code = f"{before}\nfrom ncmi_audit.cli import launch\nlaunch()"
+    code = (
+        f"{before}\nimport ncmi_audit.training.loop as loop, ncmi_audit.cli as cli\nloop._SAVE_EVERY = 1\ncli.launch()"
+    )
     return subprocess.Popen([sys.executable, "-c", code, *line], stderr=subprocess.PIPE, text=True)
 
 

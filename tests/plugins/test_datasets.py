@@ -53,6 +53,7 @@ def npz(world):
 
 
 SOURCES = {"folders": lambda world: world.val, "label-file": flat, "parquet": parquet, "npz": npz}
+SOURCES["archives"] = lambda world: Path(shutil.make_archive("val", "zip", world.val))
 
 
 @pytest.mark.parametrize("name", registry.installed("datasets"))

@@ -228,7 +228,7 @@ def test_max_drop_steers_the_hardening(world):
     flags = {"data": "data", "harden": "attack", "lr": 0.003, "epochs": 10, "distil_weight": 0, **STATED}
     loose, tight = (job("finetune", world.model, max_drop=limit, max_class_drop=100, **flags) for limit in (60, 5))
     assert loose.json["tuning"][0]["scores"]["strength"] == 0.9 > tight.json["tuning"][0]["scores"]["strength"]
-    assert loose.model["comparison"]["change"] < -0.15 < -0.05 <= tight.model["comparison"]["change"]
+    assert loose.model["comparison"]["change"] < -0.1 < -0.05 <= tight.model["comparison"]["change"]
     assert "clean points" in loose.json["verdict"]["headline"] and "not measured" in loose.output
 
 

@@ -45,6 +45,7 @@ def hub(monkeypatch):
     """Both hubs hand out the tiny network."""
     network = trained()
     network.pretrained_cfg = {"architecture": "tiny", "mean": [0.5] * 3, "std": [0.5] * 3, "input_size": [3, 8, 8]}
+    network.pretrained_cfg["crop_pct"] = 1
     monkeypatch.setattr(timm, "create_model", lambda name, pretrained: network)
     monkeypatch.setattr(torchvision.models, "get_model", lambda name, **_: network)
 

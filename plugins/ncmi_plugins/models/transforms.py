@@ -26,6 +26,9 @@ _PLAIN = {
     *("Beit", "Bit", "CLIP", "ConvNext", "DeiT", "EfficientNet", "Levit", "MobileNetV1", "MobileNetV2", "MobileViT"),
     *("PoolFormer", "Pvt", "Segformer", "Siglip", "ViT"),
 }
+_PLAIN_KEYS = {"image_mean", "image_std", "size", "crop_size", "resample", "rescale_factor"} | {
+    f"do_{step}" for step in ("resize", "center_crop", "rescale", "normalize", "convert_rgb")
+}
 Transform = Callable[[Image.Image], Any]
 
 
@@ -61,6 +64,8 @@ def _checked(
 
 
 def _timm_values(config: dict[str, Any]) -> dict[str, Any]:
+    if "input_size" not in config:
+        return {"mean": config["mean"], "std": config["std"]}
     channels, *size = config["input_size"]
     share = config.get("crop_pct") or 0.875
     return {
@@ -85,7 +90,8 @@ def timm_transform(config: dict[str, Any]) -> Transform:
 
 
 def from_timm(config: dict[str, Any], origin: str, findings: list[Finding]) -> Preparation:
-    preparation = _checked(lambda: _timm_values(config), timm_transform(config), origin, findings)
+    transform = timm_transform(config) if "input_size" in config else None
+    preparation = _checked(lambda: _timm_values(config), transform, origin, findings)
     names = names_in_order(config.get("label_names"))
     return preparation.model_copy(update={"classes": names}) if names else preparation
 
@@ -128,6 +134,8 @@ def _processor_values(config: dict[str, Any]) -> dict[str, Any]:
         return _timm_values(config["data_config"])
     name = config.get("image_processor_type") or config.get("feature_extractor_type") or "unnamed"
     kind = name.partition("ImageProcessor")[0].partition("FeatureExtractor")[0]
+    if name == "unnamed" and config.keys() <= _PLAIN_KEYS:  # as people write one by hand
+        kind = "ViT"
     if kind not in _PLAIN or config.get("do_pad"):
         raise ValueError(f"its type, {name}, is not a known one")
     normalises = kind != "MobileViT" and config.get("do_normalize", True)
@@ -137,7 +145,8 @@ def _processor_values(config: dict[str, Any]) -> dict[str, Any]:
     if kind == "EfficientNet":
         mean = mean + bool(rescales and config.get("rescale_offset"))
         std = std * np.ravel(config["image_std"]) if config.get("include_top", True) else std
-    return _processor_geometry(kind, config) | {
+    geometry = _processor_geometry(kind, config) if "size" in config else {}
+    return geometry | {
         "mean": (mean / gain).tolist(),
         "std": (std / gain).tolist(),
         "interpolation": _FILTERS[config.get("resample", 2)],

@@ -192,8 +192,9 @@ def cumulative_sum(x: Tensor, axis: int | list[int], exclusive: int = 0, reverse
 
 
 @operator("SpaceToDepth")
-def space_to_depth(x: Tensor, blocksize: int) -> Tensor:
-    return functional.pixel_unshuffle(x, blocksize).unflatten(1, (x.shape[1], -1)).transpose(1, 2).flatten(1, 2)
+def space_to_depth(x: Tensor, blocksize: int, mode: str = "DCR") -> Tensor:
+    deep = functional.pixel_unshuffle(x, blocksize)
+    return deep.unflatten(1, (x.shape[1], -1)).transpose(1, 2).flatten(1, 2) if mode == "DCR" else deep
 
 
 @operator("DepthToSpace")
