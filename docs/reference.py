@@ -13,7 +13,7 @@ def reference():
     ]
     top, listed = click.Context(main, info_name="ncmi-audit", terminal_width=110, **main.context_settings), set()
     parts.append(f"```text\n{main.get_help(top)}\n```")
-    for name in ("demo", "run", "finetune", "calibrate", "train", "compress", "report", "plugins"):
+    for name in ("demo", "run", "finetune", "calibrate", "train", "compress", "monitor", "report", "plugins"):
         command = main.get_command(top, name)
         blocks = command.get_help(click.Context(command, top, name, terminal_width=110)).split("\n\n")
         if isinstance(command, JobCommand):

@@ -17,7 +17,7 @@ from ncmi_audit.distributed import alone
 from ncmi_audit.errors import AuditError
 from ncmi_audit.jobs.dispatch import execute
 from ncmi_audit.jobs.job import Request
-from ncmi_audit.jobs.sign_off import Outcome
+from ncmi_audit.jobs.publish import Outcome
 from ncmi_audit.settings import ModelEntry, Settings
 
 Location: TypeAlias = str | os.PathLike[str]

@@ -186,6 +186,7 @@ class Preset:
     offers: Callable[[str], bool]  # whether the options of a stage are among the command's flags
     options: type[Options] = Options
     takes_model: bool = True
+    takes_reference: bool = False
     without: tuple[str, ...] = ("stages",)  # the core's settings that are not among its flags
     with_a_budget: Mapping[str, Any] = field(default_factory=dict)  # its defaults under a limit on size or latency
     mends: Mapping[str, str] = field(default_factory=dict)  # by a finding's topic, the flags with which it is mended

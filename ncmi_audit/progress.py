@@ -1,13 +1,16 @@
-"""What the user sees while waiting. All of it goes to stderr, and bars only to a terminal."""
+"""What the user sees while waiting. All of it goes to stderr, as bars in a terminal and as plain lines in a log."""
 
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator
+import time
+from collections.abc import Iterable, Iterator, Sized
 from typing import TypeVar
 
 T = TypeVar("T")
+_LINE_EVERY = 30.0  # seconds
 _bar_open = False
+_last_line = 0.0
 
 
 def printable(text: str) -> str:
@@ -25,11 +28,23 @@ def say(message: str) -> None:
         print(printable(message), file=sys.stderr)
 
 
+def _logged(items: Iterable[T], description: str, total: int | None) -> Iterator[T]:
+    global _last_line
+    began = time.monotonic()
+    total = total or (len(items) if isinstance(items, Sized) else None)
+    for done, item in enumerate(items, 1):
+        yield item
+        if (now := time.monotonic()) - max(began, _last_line) > _LINE_EVERY:
+            _last_line = now
+            left = f" of {total:,}, about {(now - began) * (total - done) / done:,.0f} s left" if total else " done"
+            say(f"{description}: {done:,}{left}.")
+
+
 def track(items: Iterable[T], description: str, total: int | None = None) -> Iterator[T]:
     """Iterate under a bar with a time estimate. Only the outermost loop gets one."""
     global _bar_open
     if _bar_open or not (_speaks() and sys.stderr.isatty()):
-        yield from items
+        yield from items if _bar_open else _logged(items, description, total)
         return
     from rich.console import Console
     from rich.markup import escape

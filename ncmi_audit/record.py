@@ -123,6 +123,50 @@ class ReliabilityBin(Part):
     samples: int
 
 
+class Example(Part):
+    """An image that the page shows when its class, or its confusion, is chosen."""
+
+    label: str
+    predicted: str
+    picture: Picture
+
+
+class Suspects(Part):
+    """Images whose label is more likely wrong than the model is. They are scored like any other."""
+
+    count: int
+    error_without: Number
+    calibration_error_without: Number
+    noisy: bool  # there are many, and they are spread over the classes as slips in labelling are
+    gallery: Gallery | None = None
+
+
+class Coverage(Part):
+    """Of the images with at least this confidence."""
+
+    threshold: float
+    coverage: float
+    accuracy: float
+
+
+class RecallThreshold(Part):
+    name: str
+    threshold: Number  # on that class's probability; null if there are too few images to promise the recall
+    recall: Number = None
+    precision: Number = None
+    flagged: Number = None  # the share of all images
+
+
+class Deferral(Part):
+    """When to ask a person. Each threshold keeps its promise on new images with 95 % confidence."""
+
+    curve: list[Coverage]
+    target_accuracy: Number = None
+    threshold: Coverage | None = None
+    target_recall: Number = None
+    recalls: list[RecallThreshold] = []
+
+
 class SplitScores(Measures):
     temperature: Number
     calibration_error_fitted: Number
@@ -136,6 +180,9 @@ class SplitScores(Measures):
     reliability: list[ReliabilityBin]
     worst: Gallery | None = None
     slices: dict[str, dict[str, Measures]] = {}
+    examples: list[Example] = []
+    suspects: Suspects | None = None
+    deferral: Deferral | None = None
 
 
 class Coefficients(Part):
@@ -213,6 +260,19 @@ class FileRecord(Part):
     sha256: str
 
 
+class Drift(Exhibits):
+    """A model on unlabelled images, held against the sign-off split."""
+
+    source: str
+    samples: int
+    estimated_error: Number  # null where it cannot be told
+    error_interval: tuple[float, float]
+    reference_error: float
+    change: Literal["none", "mix", "accuracy", "unclear"]
+    signal: str  # that gave the estimate
+    drifted_classes: list[str] = []
+
+
 class ModelRecord(Part):
     name: str
     role: Role  # results are gated, and held against the first model
@@ -235,6 +295,7 @@ class ModelRecord(Part):
     probes: dict[str, ProbeRecord] = {}
     correlations: list[Correlation] = []
     comparison: Comparison | None = None
+    drift: Drift | None = None
     findings: list[Finding] = []
 
 
@@ -290,6 +351,23 @@ class StageRecord(Exhibits):
     scores: dict[str, Number] = {}
 
 
+class Release(Part):
+    """One point of the trend over earlier reports."""
+
+    name: str
+    folder: str  # empty for a model of this report
+    created: str
+    error: float
+    ncmi: Number
+    calibration_error: Number
+    size_bytes: int | None
+
+
+class Recommendation(Part):
+    model: str
+    text: str
+
+
 class Verdict(Part):
     tone: Literal["good", "neutral", "bad"]
     headline: str
@@ -329,6 +407,8 @@ class Audit(Part):
     tuning: list[StageRecord] = []  # the stages that do not compress
     compression: list[StageRecord] = []
     output: str | None = None
+    recommendation: Recommendation | None = None
+    releases: list[Release] = []
 
     @model_validator(mode="before")
     @classmethod
@@ -349,6 +429,19 @@ class Audit(Part):
     def passed(self) -> bool:
         """The one rule: the headline, the exit status and the delivery to --output all follow from it."""
         return all(gate.passed for gate in self.gates)
+
+    @property
+    def focus(self) -> ModelRecord:
+        """The model that the report is mainly about."""
+        named = (model for model in self.models if self.recommendation and model.name == self.recommendation.model)
+        return next(named, self.models[-1])
+
+    def ranked(self) -> list[ModelRecord]:
+        """Those that pass first, and then by accuracy."""
+        return sorted(self.models, key=lambda model: (bool(self.failed(model)), model.splits[self.sign_off].error))
+
+    def failed(self, model: ModelRecord) -> list[Gate]:
+        return [gate for gate in self.gates if gate.model == model.name and not gate.passed]
 
     def attention(self) -> list[tuple[str, Finding]]:
         """Every finding, gravest first, with its model's name where there are several models."""

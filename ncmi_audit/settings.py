@@ -26,6 +26,9 @@ def _not_a_fraction(percent: float) -> float:
     return percent
 
 
+Target = Annotated[float, Field(gt=0, lt=100), AfterValidator(_not_a_fraction)]
+
+
 def _as_tables(value: Any) -> Any:
     """A stage with no options of its own can be given by name alone."""
     stages = TypeAdapter(Names).validate_python(value) if isinstance(value, str) else value
@@ -53,7 +56,10 @@ class StageEntry(Options):
 
 
 class DataOptions(Options):
-    data: Path | None = option("Labelled images: one split, or a root that holds several.", "PATH")
+    data: Path | None = option(
+        "Labelled images: one split, or a root that holds several. For monitor, unlabelled ones.", "PATH"
+    )
+    reference: Path | None = option("Labelled images to learn from, while --data has no labels.", "PATH")
     split: str | None = option("The sign-off split. [default: val, validation, then test]", "NAME")
     labels: Path | None = option("A table of file names and labels for a folder of images.", "FILE")
     label_column: str | None = option("The column or array that holds the labels.", "NAME")
@@ -66,6 +72,12 @@ class DataOptions(Options):
 class RunOptions(Options):
     probes: Names | None = option("The probes to run. [default: all that are installed]", "none|NAME,...")
     probe_samples: Count | None = option("Images to probe. [default: 1,000, fewer for costly models]", "N")
+    target_accuracy: Target | None = option(
+        "Find the confidence above which answers are this accurate, with 95 % confidence.", "PERCENT"
+    )
+    target_recall: Target | None = option(
+        "For two classes: find each one's threshold for this recall. [default: --target-accuracy]", "PERCENT"
+    )
     device: Literal["auto", "cpu", "cuda"] = option("Where models run.", default="auto")
     batch_size: Count | None = option("Images per batch when scoring. It halves if memory runs out.", "N")
     seed: Annotated[int, Field(ge=0, lt=2**31)] = option("Seeds every random choice.", "N", 0)

@@ -1,33 +1,49 @@
 """One model held against another on the same samples."""
 
+from dataclasses import dataclass
+
 import numpy as np
 
 from ncmi_audit.measures.class_drops import ClassDrops, class_drops
 from ncmi_audit.measures.per_sample import paired_ncmi_margin
 from ncmi_audit.measures.statistics import mcnemar, paired_interval
-from ncmi_audit.record import Comparison, Gallery, SplitScores, Table
-from ncmi_audit.scoring.describe import picture_of
+from ncmi_audit.record import ClassMap, Comparison, Gallery, SplitScores, Table
+from ncmi_audit.scoring.pictures import picture_of
 from ncmi_audit.scoring.scorer import Scored
 
 _CLASSES, _FLIPS = 10, 16
 
 
-def _predicted_classes(scored: Scored) -> np.ndarray:
-    """Predictions as the data's classes, since two models may order their outputs differently."""
-    classes = scored.pixels.split.classes
-    outputs = scored.subject.class_map.outputs
-    class_of = len(classes) + np.arange(scored.subject.outputs)
+@dataclass
+class Answers:
+    """What a model said of each image: all that a baseline need give, and all that an earlier report keeps."""
+
+    predicted: np.ndarray  # as the data's classes, since two models may order their outputs differently; −1 is unknown
+    correct: np.ndarray
+    confidence: np.ndarray
+    cross_entropy: np.ndarray
+
+    @classmethod
+    def of(cls, scored: Scored) -> "Answers":
+        samples = scored.samples
+        classes = class_of_outputs(scored.pixels.split.classes, scored.subject.class_map, scored.subject.outputs)
+        return cls(classes[samples.predicted], samples.correct, samples.confidence, samples.cross_entropy)
+
+
+def class_of_outputs(classes: list[str], class_map: ClassMap, outputs: int) -> np.ndarray:
+    """An output that is none of the classes gets a number of its own."""
+    class_of = len(classes) + np.arange(outputs)
     for place, name in enumerate(classes):
-        if name in outputs:
-            class_of[outputs[name]] = place
-    return class_of[scored.samples.predicted]
+        if name in class_map.outputs:
+            class_of[class_map.outputs[name]] = place
+    return class_of
 
 
-def drops_by_class(first: Scored, other: Scored) -> ClassDrops:
-    return class_drops(other.labels, first.samples.correct, other.samples.correct)
+def drops_by_class(first: Answers, other: Scored) -> ClassDrops:
+    return class_drops(other.labels, first.correct, other.samples.correct)
 
 
-def _hit_hardest(first: Scored, other: Scored) -> Table | None:
+def _hit_hardest(first: Answers, other: Scored) -> Table | None:
     drops = drops_by_class(first, other)
     names = other.subject.output_names
     rows = [
@@ -50,15 +66,15 @@ def _hit_hardest(first: Scored, other: Scored) -> Table | None:
     )
 
 
-def _flips(first: Scored, other: Scored, broken: np.ndarray) -> Gallery | None:
+def _flips(first: Answers, other: Scored, broken: np.ndarray) -> Gallery | None:
     samples = other.samples
     names = other.subject.output_names
-    harm = (samples.cross_entropy.clip(max=1e9) - first.samples.cross_entropy)[broken]
+    harm = (samples.cross_entropy.clip(max=1e9) - first.cross_entropy)[broken]
     pictures = [
         picture_of(
             other,
             index,
-            f"was: {names[samples.labels[index]]} ({first.samples.confidence[index]:.0%})",
+            f"was: {names[samples.labels[index]]} ({first.confidence[index]:.0%})",
             f"now: {names[samples.predicted[index]]} ({samples.confidence[index]:.0%})",
         )
         for index in broken[np.argsort(-harm, kind="stable")[:_FLIPS]].tolist()
@@ -74,18 +90,20 @@ def tightness(before: SplitScores, after: SplitScores, first: Scored, last: Scor
     return int(after.ncmi_fitted < before.ncmi_fitted - margin) - int(after.ncmi_fitted > before.ncmi_fitted + margin)
 
 
-def compare(first: Scored, other: Scored) -> Comparison:
-    before = first.samples.correct
+def compare(first: Answers, other: Scored) -> Comparison:
+    before = first.correct
     after = other.samples.correct
     broken = np.flatnonzero(before & ~after)
     fixed = int((after & ~before).sum())
+    predicted = Answers.of(other).predicted
+    changed = np.where(first.predicted < 0, np.isin(predicted, other.pixels.split.labels), first.predicted != predicted)
     return Comparison(
         change=(fixed - len(broken)) / len(before),
         change_interval=paired_interval(fixed, len(broken), len(before)),
         mcnemar_p=mcnemar(fixed, len(broken)),
         broken=len(broken),
         fixed=fixed,
-        changed=int((_predicted_classes(first) != _predicted_classes(other)).sum()),
+        changed=int(changed.sum()),
         hit_hardest=_hit_hardest(first, other),
         flips=_flips(first, other, broken),
     )

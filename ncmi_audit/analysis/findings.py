@@ -25,6 +25,18 @@ def _swapped(scores: SplitScores) -> Iterator[Finding]:
         )
 
 
+def _noisy_labels(scores: SplitScores) -> Iterator[Finding]:
+    if (suspects := scores.suspects) and suspects.noisy:
+        yield Finding(
+            level="warning",
+            title=f"About {suspects.count / scores.samples:.0%} of the labels look wrong",
+            detail=f"For {suspects.count:,} images a slip in labelling is likelier than a mistake by the model. "
+            f"Without them error would be {suspects.error_without:.1%}, not {scores.error:.1%}. Every figure here "
+            "includes them.",
+            action="Check the suspect labels below and in samples.csv, correct the wrong ones, and audit again.",
+        )
+
+
 def _weak_classes(scores: SplitScores) -> Iterator[Finding]:
     margin = scores.error + min(0.1, max(0.02, scores.error))
     weak = [c for c in scores.classes if c.error_interval and c.error_interval[0] > margin and c.samples >= 5]
@@ -37,7 +49,7 @@ def _weak_classes(scores: SplitScores) -> Iterator[Finding]:
             if len(weak) == 1
             else f"{len(weak)} classes are much weaker than the rest",
             detail=f"{listing(named, 3)}.",
-            action="Check their labels among the worst samples, then add training images for them.",
+            action="Choose them under Classes and mistakes to check their labels, then add training images for them.",
         )
 
 
@@ -61,7 +73,8 @@ def _calibration(scores: SplitScores) -> Iterator[Finding]:
     error = scores.calibration_error or 0
     fitted = scores.calibration_error_fitted
     # A calibrated model still shows about this much on a finite sample.
-    if error > 0.05 and error > 1.5 / scores.samples**0.5:
+    explained = scores.suspects and scores.suspects.noisy and (scores.suspects.calibration_error_without or 0) <= 0.05
+    if not explained and error > 0.05 and error > 1.5 / scores.samples**0.5:
         mends = scores.temperature and fitted is not None and fitted < 0.7 * error
         yield Finding(
             level="warning",
@@ -115,6 +128,7 @@ def for_sign_off(scores: SplitScores, outputs: int) -> list[Finding]:
         return [collapse]
     checks = (
         _swapped(scores),
+        _noisy_labels(scores),
         _weak_classes(scores),
         _weak_slices(scores),
         _calibration(scores),

@@ -9,7 +9,17 @@ from ncmi_audit.errors import AuditError, listing
 from ncmi_audit.measures.class_drops import ClassDrops
 from ncmi_audit.measures.statistics import wilson_interval
 from ncmi_audit.options import ScoreGate, flag
-from ncmi_audit.record import Comparison, DataRecord, Finding, Gate, Interval, ModelRecord, ProbeRecord, SplitScores
+from ncmi_audit.record import (
+    Comparison,
+    DataRecord,
+    Drift,
+    Finding,
+    Gate,
+    Interval,
+    ModelRecord,
+    ProbeRecord,
+    SplitScores,
+)
 from ncmi_audit.settings import Gates, Settings
 
 _SLACK = 1e-9  # a drop of exactly the limit passes, whatever the rounding
@@ -98,6 +108,14 @@ def _class_drop(drops: ClassDrops, names: list[str], limit: float) -> Reading:
     return Reading(100 * drops.drops[0], True, not doubtful.any(), text)
 
 
+def _estimated_accuracy(drift: Drift, limit: float) -> Reading:
+    """Where it cannot be estimated, only the worst end of its interval can pass."""
+    interval = 100 - 100 * drift.error_interval[1], 100 - 100 * drift.error_interval[0]
+    if drift.estimated_error is None:
+        return _against("min_accuracy", limit, "The least that top-1 may be", " %", interval[0], interval)
+    return _against("min_accuracy", limit, "Estimated top-1", " %", 100 - 100 * drift.estimated_error, interval)
+
+
 def _read(name: str, limit: float, evidence: Evidence) -> Reading | None:
     """None for a gate that needs a baseline, where there is none."""
     model = evidence.model
@@ -106,9 +124,17 @@ def _read(name: str, limit: float, evidence: Evidence) -> Reading | None:
         case "max_drop" if model.comparison:
             low, high = model.comparison.change_interval
             drop = 0.0 - 100 * model.comparison.change
-            return _against(name, limit, "The drop in top-1", " points", drop, (-100 * high, -100 * low))
+            reading = _against(name, limit, "The drop in top-1", " points", drop, (-100 * high, -100 * low))
+            if drop < 0:
+                gain = _against(name, limit, "The gain in top-1", " points", -drop, (100 * low, 100 * high)).text
+                reading.text = (
+                    f"{gain.partition(';')[0]}; the limit on a drop is{reading.text.partition('limit is')[2]}"
+                )
+            return reading
         case "max_class_drop" if evidence.drops:
             return _class_drop(evidence.drops, evidence.output_names, limit)
+        case "min_accuracy" if model.drift:
+            return _estimated_accuracy(model.drift, limit)
         case "min_accuracy":
             return _against(name, limit, "Top-1", " %", *_percent(1 - scores.error, scores.samples))
         case "min_class_recall":
@@ -186,6 +212,9 @@ def _limit_gate(name: str, limit: float, reading: Reading, advice: str, evidence
     elif not gate.passed:
         by_luck = evidence.data.left_out and not gate.sure
         gate.advice = _SCORE_ALL if by_luck else evidence.advice.get(name, advice)
+        suspects = evidence.scores.suspects
+        if name in ("min_accuracy", "min_class_recall") and suspects and suspects.noisy and not evidence.model.drift:
+            gate.advice = f"Mend the labels first: {suspects.count:,} of them look wrong, and count against the model."
     elif shortfall := _shortfall(name, limit, gate.sure, evidence):
         gate.passed = False
         gate.sure = False

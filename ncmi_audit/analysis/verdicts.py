@@ -2,9 +2,9 @@
 
 from typing import Literal
 
-from ncmi_audit.analysis.comparison import compare
+from ncmi_audit.analysis.comparison import Answers, compare
 from ncmi_audit.errors import listing
-from ncmi_audit.record import Audit, Comparison, ModelRecord, SplitScores, Verdict
+from ncmi_audit.record import Audit, Comparison, Drift, ModelRecord, SplitScores, Verdict
 from ncmi_audit.scoring.scorer import Scored
 
 Tone = Literal["good", "neutral", "bad"]
@@ -27,6 +27,53 @@ def _alone(audit: Audit) -> Verdict:
     if scores.collapsed:
         headline = f"{model.name} has collapsed: it is right on {1 - scores.error:.1%} of {scores.samples:,} images."
     return Verdict(tone="neutral", headline=headline, detail=detail)
+
+
+def _monitored(model: ModelRecord, drift: Drift, passed: bool) -> Verdict:
+    low, high = drift.error_interval
+    span = f"{1 - high:.0%} to {1 - low:.0%}"
+    images = f"{drift.samples:,} unlabelled images"
+    reference = f"On the reference it is right on {1 - drift.reference_error:.1%}."
+    if drift.estimated_error is None:
+        headline = f"The accuracy of {model.name} on {images} cannot be told."
+        cause = "The mix of classes may have changed as well as the images, and without labels the two look alike."
+        detail = [cause, f"Top-1 could be anywhere from {span}. {reference}"]
+    else:
+        words = {
+            "none": "as on the reference",
+            "mix": "only the mix of classes has changed",
+            "accuracy": "it has fallen",
+        }
+        headline = f"{model.name} is right on about {1 - drift.estimated_error:.0%} of {images}: {words[drift.change]}."
+        detail = [f"Expect {span}, going by {drift.signal}. {reference}"]
+    if drift.drifted_classes:
+        detail.append(f"Classes that drifted: {listing(drift.drifted_classes, 6)}.")
+    if not passed:
+        return Verdict(
+            tone="bad", headline=f"Do not rely on {model.name}: it fails its gate.", detail=[headline, *detail]
+        )
+    return Verdict(tone="good" if drift.change in ("none", "mix") else "neutral", headline=headline, detail=detail)
+
+
+def _decisions(scores: SplitScores) -> list[str]:
+    lines = []
+    if scores.suspects and scores.suspects.noisy:
+        lines.append(
+            f"{scores.suspects.count:,} labels look wrong. Without those images it is right on "
+            f"{1 - (scores.suspects.error_without or 0):.1%}."
+        )
+    if (deferral := scores.deferral) and deferral.target_accuracy:
+        target = f"{100 * deferral.target_accuracy:g}%"
+        if not (point := deferral.threshold):
+            lines.append(f"On these images, no confidence threshold can promise {target} accuracy.")
+        elif point.coverage == 1:
+            lines.append(f"It reaches {target} accuracy with no image sent to review.")
+        else:
+            lines.append(
+                f"For {target} accuracy, accept answers with a confidence of at least {point.threshold:.6g}, and send "
+                f"the other {1 - point.coverage:.1%} of images to review."
+            )
+    return lines
 
 
 def _field(audit: Audit) -> Verdict:
@@ -116,7 +163,7 @@ def _against_control(audit: Audit, scored: list[Scored]) -> list[str]:
     places = {model.role: place for place, model in enumerate(audit.models)}
     if "control" not in places:
         return []
-    paired = compare(scored[places["control"]], scored[places["result"]])
+    paired = compare(Answers.of(scored[places["control"]]), scored[places["result"]])
     control, result = (audit.with_role(role)[0].splits[audit.sign_off] for role in ("control", "result"))
     effect = ("cost accuracy", "made no measurable difference to accuracy", "gained accuracy")[paired.direction + 1]
     line = f"Against cross-entropy at equal budget and seed, the loss itself {effect}: {_change(paired)}."
@@ -196,6 +243,8 @@ def conclude(audit: Audit, scored: list[Scored], aims: list[Verdict | None]) -> 
 
     The tone is bad exactly when a gate failed.
     """
+    if drift := audit.focus.drift:
+        return _monitored(audit.focus, drift, audit.passed)
     made = any(model.parent for model in audit.models)
     if made:
         verdict = _compressed(audit) if audit.compression else _improved(audit, scored)
@@ -205,6 +254,8 @@ def conclude(audit: Audit, scored: list[Scored], aims: list[Verdict | None]) -> 
         verdict.detail += _against_control(audit, scored)
     else:
         verdict = _field(audit)
+    verdict.detail += [audit.recommendation.text] if audit.recommendation else []
+    verdict.detail += _decisions(audit.focus.splits[audit.sign_off])
     if not audit.passed:
         facts = [] if made else [verdict.headline]
         return Verdict(tone="bad", headline=_refusal(audit), detail=facts + verdict.detail)

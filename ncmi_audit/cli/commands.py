@@ -19,19 +19,30 @@ from ncmi_audit.config import CONFIG_NAME, combine, command_line, read_config
 from ncmi_audit.errors import AuditError
 from ncmi_audit.options import Preset
 from ncmi_audit.progress import printable, say
-from ncmi_audit.settings import Settings
+from ncmi_audit.settings import Gates, PipelineOptions, Settings
 
 REFUSED, GATE_FAILED, INTERRUPTED = 2, 3, 130
 _RUN = Preset(
     help="""Audit models on labelled images. With several, the first is the baseline.
 
     MODEL is a file, a folder or a hub name that an installed loader reads: `ncmi-audit plugins` lists them. With none,
-    the config's models are audited. With --stages, or [[stages]] in the config, they are applied to the model and the
-    result is signed off.
+    the config's models are audited. An earlier report's folder serves as the baseline, and several give a trend. With
+    --stages, or [[stages]] in the config, they are applied to the model and the result is signed off.
     """,
     stages=list,
     offers=lambda stage: True,
     without=(),
+)
+_MONITOR = Preset(
+    help="""Run a model on unlabelled images, and estimate how often it is wrong on them.
+
+    --data has the new images and --reference labelled ones, on which it learns what a loss of accuracy looks like.
+    --min-accuracy gates on the estimate.
+    """,
+    stages=list,
+    offers=lambda stage: False,
+    without=(*PipelineOptions.model_fields, *(Gates.model_fields.keys() - {"min_accuracy"}), "probes"),
+    takes_reference=True,
 )
 
 
@@ -44,12 +55,14 @@ class Main(click.Group):
     """The commands that make models are plugins. Each command's flags are built only when it is used."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return sorted({"run", *self.commands, *registry.installed("commands")})
+        return sorted({"run", "monitor", *self.commands, *registry.installed("commands")})
 
     def get_command(self, ctx: click.Context, name: str) -> click.Command | None:
         if name == "run":
             models = click.Argument(["models"], nargs=-1, metavar="MODEL...")
             return JobCommand(name, _RUN, [models], partial(_job, name, False))
+        if name == "monitor":
+            return JobCommand(name, _MONITOR, [click.Argument(["model"], required=False)], partial(_job, name, False))
         if name in self.commands or name not in registry.installed("commands"):
             return self.commands.get(name)
         try:
@@ -134,7 +147,7 @@ def _job(name: str, recall: bool, /, models: Sequence[str] = (), model: str | No
         gc.freeze()
         gc.enable()
     if outcome := execute(Request(name, command, settings)):
-        if not outcome.audit.output:
+        if name == "run" and not outcome.audit.output:
             remember(outcome.folder)
         click.echo(summarise(outcome.audit, outcome.folder))
         if not outcome.audit.passed:

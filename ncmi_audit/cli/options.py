@@ -48,7 +48,10 @@ def _sections(preset: Preset) -> dict[str, list[click.Option]]:
     plugins = {
         f"{_SINGULAR[kind]} {name}": options
         for (kind, name), options in registry.all_options().items()
-        if kind != "commands" and (kind != "losses" or trains) and (kind != "stages" or preset.offers(name))
+        if kind != "commands"
+        and (kind != "losses" or trains)
+        and (kind != "stages" or preset.offers(name))
+        and (kind != "probes" or "probes" not in preset.without)
     }
     groups: dict[str, type[Options]] = {
         "This command": preset.options,
@@ -57,7 +60,7 @@ def _sections(preset: Preset) -> dict[str, list[click.Option]]:
         **plugins,
     }
     sections: dict[str, list[click.Option]] = {}
-    listed = set(preset.without)
+    listed = set(preset.without) | (set() if preset.takes_reference else {"reference"})
     for heading, options in groups.items():
         for name, field in options.model_fields.items():
             if name not in listed:

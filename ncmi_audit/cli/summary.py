@@ -10,6 +10,8 @@ _FINDINGS = 5
 
 def summarise(audit: Audit, folder: Path) -> str:
     lines = [audit.verdict.headline] if audit.verdict else []
+    if audit.verdict and (audit.focus.drift or audit.recommendation or audit.settings.get("target_accuracy")):
+        lines += [f"  {line}" for line in audit.verdict.detail]
     width = max(len(model.name) for model in audit.models)
     for model in audit.models:
         for name, scores in model.splits.items():

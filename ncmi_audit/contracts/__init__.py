@@ -3,7 +3,7 @@
 from ncmi_audit.contracts.datasets import DatasetLoader, RawImage, Split, UnlabelledLoader
 from ncmi_audit.contracts.losses import Loss, LossContext
 from ncmi_audit.contracts.models import Model, ModelFacts, ModelLoader, ObjectLoader, SavedOutputs, Trainable
-from ncmi_audit.contracts.probes import USUAL_NEEDS, Need, Probe, ProbeContext, ProbeResult
+from ncmi_audit.contracts.probes import USUAL_NEEDS, Need, Probe, ProbeContext, ProbeResult, ShiftProbe
 from ncmi_audit.contracts.stages import (
     Batch,
     BatchTransform,
@@ -47,6 +47,7 @@ __all__ = [
     "SavedOutputs",
     "Scored",
     "Settings",
+    "ShiftProbe",
     "Split",
     "Stage",
     "StageContext",

@@ -1,5 +1,6 @@
 """Probes: the group `ncmi_audit.probes`."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal, Protocol, runtime_checkable
 
@@ -47,3 +48,11 @@ class Probe(Protocol):
 
     def run(self, context: ProbeContext) -> ProbeResult:
         """May raise `Unsupported`: the audit then goes on, and says why the probe is missing."""
+
+
+@runtime_checkable
+class ShiftProbe(Protocol):
+    """A probe that can also spoil images as deployment might, so that `monitor` can learn what that does to error."""
+
+    def shifts(self, subject: Subject, images: Tensor, seed: int) -> Iterator[tuple[str, Tensor]]:
+        """A kind of shift and the images' logits under it, for each strength of each kind."""

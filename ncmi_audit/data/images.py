@@ -115,7 +115,7 @@ def thumbnail(pixels: np.ndarray, side: int = 112) -> str:
         pixels = (pixels.clip(0, 1) * 255).round().astype(np.uint8)
     image = Image.fromarray(pixels[0] if len(pixels) == 1 else pixels.transpose(1, 2, 0))
     image.thumbnail((side, side))
-    kind = "png" if max(image.size) <= 48 else "jpeg"
+    kind = "png" if 2 * max(image.size) < side else "jpeg"  # JPEG's blocks would show in one that is enlarged
     buffer = io.BytesIO()
     image.save(buffer, kind, quality=85)
     return f"data:image/{kind};base64,{base64.b64encode(buffer.getvalue()).decode()}"

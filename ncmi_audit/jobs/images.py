@@ -1,10 +1,12 @@
 """A job's images: the audited splits, what was left out of them, and the training split beside them."""
 
+import zlib
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from ncmi_audit.contracts import Split
+from ncmi_audit.contracts import RawImage, Split
 from ncmi_audit.data import splits as finder
 from ncmi_audit.data.copies import find_copies, fingerprints
 from ncmi_audit.data.geometry import Geometry
@@ -22,12 +24,24 @@ def _present(split: Split) -> list[str]:
     return [split.classes[label] for label in np.unique(split.labels)]
 
 
+def _noting_checksums(split: Split, checksums: dict[str, str]) -> Split:
+    def read(index: int) -> RawImage:
+        raw = split.read(index)
+        if split.ids[index] not in checksums:
+            checksums[split.ids[index]] = f"x{zlib.crc32(raw if isinstance(raw, bytes) else raw.tobytes()):08x}"
+        return raw
+
+    return replace(split, read=read)
+
+
 class Images:
     def __init__(self, splits: dict[str, Split], settings: Settings, build: finder.Build) -> None:
         self.settings = settings
         self.range = PixelRange(settings.bit_depth, self.note)
-        splits = {name: self.range.applied_to(split) for name, split in splits.items()}
         self.sign_off = finder.choose_sign_off(splits, settings.split)
+        self.checksums: dict[str, str] = {}  # of the sign-off split's images, as they are read
+        splits = splits | {self.sign_off: _noting_checksums(splits[self.sign_off], self.checksums)}
+        splits = {name: self.range.applied_to(split) for name, split in splits.items()}
         audited = splits[self.sign_off]
         self.splits = {self.sign_off: audited} | {name: finder.in_step_with(audited, s) for name, s in splits.items()}
         self.train: Split | None = None

@@ -61,12 +61,15 @@ def from_latest_run(
         missing = " and no ".join(word for word, wanted in (("model", not source), ("data", data)) if wanted)
         raise AuditError(f"No {missing} was given, in the command or the config, and there is no earlier run.", _ASK)
     folder, audit = latest
-    tables = audit.settings["models"]
+    tables = [table for table in audit.settings["models"] if not Path(table["source"], RECORD).is_file()]
     table: dict[str, Any] = next((table for table in tables if not source or same_source(table["source"], source)), {})
     stored = audit.settings | table
     taken = ([] if source else [f"the model {stored['source']}"]) + [f"the data {stored['data']}"] * data
     source = source or stored["source"]
-    wanted = {*(ModelOptions.model_fields if table else ()), *(DataOptions.model_fields if data else ())} - {"limit"}
+    wanted = {*(ModelOptions.model_fields if table else ()), *(DataOptions.model_fields if data else ())} - {
+        "limit",
+        "reference",
+    }
     wanted -= {*flags, *config, *table_of(config, source)}
     inherited = {name: value for name, value in stored.items() if name in wanted and value}
     # Anyone can have written a stored audit.

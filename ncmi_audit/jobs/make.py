@@ -10,7 +10,7 @@ from ncmi_audit.contracts import Model
 from ncmi_audit.errors import AuditError, ClassMismatch
 from ncmi_audit.jobs.job import Job, Request, model_name, start
 from ncmi_audit.jobs.pipeline import run_pipeline
-from ncmi_audit.jobs.sign_off import Outcome
+from ncmi_audit.jobs.publish import Outcome
 from ncmi_audit.jobs.steps import Step, build_steps
 from ncmi_audit.jobs.unlabelled import add_unlabelled
 from ncmi_audit.plugin_options import PluginOptions

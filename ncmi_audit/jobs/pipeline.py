@@ -7,7 +7,8 @@ from functools import partial
 from ncmi_audit.contracts import Candidate
 from ncmi_audit.errors import AuditError, Unsupported, brief
 from ncmi_audit.jobs.job import Job
-from ncmi_audit.jobs.sign_off import Lineup, Outcome, sign_off
+from ncmi_audit.jobs.publish import Outcome
+from ncmi_audit.jobs.sign_off import Lineup, sign_off
 from ncmi_audit.jobs.stage_choice import choose
 from ncmi_audit.jobs.stage_context import Context
 from ncmi_audit.jobs.steps import Step

@@ -10,7 +10,7 @@ from ncmi_audit.options import ModelOptions, Preset
 from ncmi_audit.record import Audit, ModelRecord
 from ncmi_audit.settings import DataOptions, Settings
 
-_DATA = {*DataOptions.model_fields, "train", "holdout", "group_by"} - {"limit", "slice_by"}
+_DATA = {*DataOptions.model_fields, "train", "holdout", "group_by"} - {"limit", "slice_by", "reference"}
 
 
 def _presets() -> dict[str, Preset]:

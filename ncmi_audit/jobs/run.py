@@ -1,11 +1,16 @@
 """`run`: audit models as they are."""
 
+from pathlib import Path
+
 import numpy as np
 
 from ncmi_audit.contracts import SavedOutputs
 from ncmi_audit.errors import AuditError, listing
 from ncmi_audit.jobs.job import Job, Request, model_name, model_names, start
-from ncmi_audit.jobs.sign_off import Lineup, Outcome, sign_off
+from ncmi_audit.jobs.publish import Outcome
+from ncmi_audit.jobs.releases import Earlier, align, is_report
+from ncmi_audit.jobs.sign_off import Lineup, sign_off
+from ncmi_audit.jobs.workspace import RECORD, protect
 from ncmi_audit.plugin_options import PluginOptions
 from ncmi_audit.record import Finding
 from ncmi_audit.subject.subject import Subject
@@ -63,16 +68,23 @@ def _check_fed_alike(job: Job, subjects: list[Subject]) -> list[Finding]:
 
 
 def run(request: Request) -> Outcome | None:
-    if not (entries := request.settings.entries()):
-        raise AuditError("No model was given.", "Name one, or list [[models]] in the config.")
+    entries = [entry for entry in request.settings.entries() if not is_report(entry.source)]
+    folders = [Path(entry.source) for entry in request.settings.entries() if entry not in entries]
+    if not entries:
+        cause = "No model was given" + ", only earlier reports" * bool(folders)
+        raise AuditError(f"{cause}.", "Name one, or list [[models]] in the config.")
+    earlier = sorted(map(Earlier.read, folders), key=lambda each: each.audit.created)
     if request.settings.output and request.settings.origin("output") == "flags":
         raise AuditError("With no stages, no model is made for --output.", "List some with --stages, or leave it out.")
     plugins = PluginOptions(request.settings)
-    with start(request, plugins, model_name(entries[0]), has_baseline=len(entries) > 1) as job:
+    with start(request, plugins, model_name(entries[0]), has_baseline=len(entries) + len(folders) > 1) as job:
+        protect([folder / RECORD for folder in folders], job.workspace.targets)
         job.images.keep = len(entries) > 1 or len(job.images.splits) > 1
         models = [job.open_model(entry, request.model) for entry in entries]
         plugins.check_all_used()
         job.images.fix()
+        if earlier:
+            align(earlier, job.images)
         subjects = job.adopt(models, entries)
         for subject, name in zip(subjects, model_names(entries), strict=True):
             subject.name = name
@@ -80,6 +92,6 @@ def run(request: Request) -> Outcome | None:
         for subject in subjects:
             _check_columns(job, subject)
         job.findings += job.ranks.decide(lambda: _check_fed_alike(job, subjects))
-        return sign_off(
-            job, Lineup(subjects[0], results=subjects[1:]) if subjects[1:] else Lineup(None, results=subjects)
-        )
+        if earlier or len(subjects) == 1:
+            return sign_off(job, Lineup(None, results=subjects, earlier=earlier))
+        return sign_off(job, Lineup(subjects[0], results=subjects[1:]))

@@ -1,52 +1,35 @@
-"""The road that every job ends on: score, probe, compare, judge, and write the folder."""
+"""The road that every job ends on: score, probe, compare and judge."""
 
 import hashlib
 import platform
-import shutil
 import sys
-from contextlib import suppress
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from ncmi_audit.analysis import correlations, findings, gates
-from ncmi_audit.analysis.comparison import compare, drops_by_class, tightness
+from ncmi_audit.analysis.comparison import Answers, compare, drops_by_class, tightness
 from ncmi_audit.analysis.probing import Probed, probe_subset, run_probes
+from ncmi_audit.analysis.recommendation import recommend
 from ncmi_audit.analysis.verdicts import conclude
 from ncmi_audit.contracts import Stage
 from ncmi_audit.devices import describe_device
 from ncmi_audit.errors import AuditError
-from ncmi_audit.files import replacing
 from ncmi_audit.jobs.job import Job
-from ncmi_audit.jobs.remedies import add_commands
-from ncmi_audit.jobs.samples_csv import write_samples
-from ncmi_audit.jobs.workspace import PAGE, RECORD, SAMPLES
-from ncmi_audit.record import Audit, FileRecord, Gate, ModelRecord, Role
-from ncmi_audit.report.page import render
+from ncmi_audit.jobs.publish import Outcome, publish
+from ncmi_audit.jobs.releases import Earlier, release_of
+from ncmi_audit.jobs.samples_csv import Rows
+from ncmi_audit.measures.label_noise import SUSPECT
+from ncmi_audit.record import Audit, Drift, FileRecord, Gate, ModelRecord, Role
+from ncmi_audit.scoring import decisions, pictures
 from ncmi_audit.scoring.describe import describe
 from ncmi_audit.scoring.scorer import Scored, score
 from ncmi_audit.subject.subject import Subject
 from ncmi_audit.timing import latencies
-
-
-@dataclass
-class Outcome:
-    """What a finished job gives back.
-
-    Attributes:
-        audit: The typed form of audit.json. `audit.passed` says whether the model may ship, and `audit.output` where
-            a model that the job made is.
-        folder: The report's folder.
-        model: A model that the job made: a copy of your module with new weights, or an `onnx.ModelProto`.
-    """
-
-    audit: Audit
-    folder: Path
-    model: Any = None
 
 
 @dataclass
@@ -59,6 +42,8 @@ class Lineup:
     results: list[Subject] = field(default_factory=list)
     stages: list[Stage] = field(default_factory=list)
     float_graph: Subject | None = None  # the model as the first compression got it
+    earlier: list[Earlier] = field(default_factory=list)  # by date; the last is the baseline
+    drift: Callable[[Scored, float | None], Drift] | None = None  # from the result's outputs and best temperature
     failure: AuditError | None = None  # of a later stage; the result is then that of the stages before it
 
     def roles(self) -> dict[Subject, Role]:
@@ -83,17 +68,23 @@ def _versions() -> dict[str, str]:
     return {"ncmi-audit": version("ncmi-audit"), "python": platform.python_version()} | used
 
 
-def _model_record(job: Job, by_split: dict[str, Scored], probed: Probed, lineup: Lineup) -> ModelRecord:
+def _model_record(
+    job: Job, by_split: dict[str, Scored], probed: Probed, chances: np.ndarray, lineup: Lineup
+) -> ModelRecord:
     scored = by_split[job.images.sign_off]
     subject, facts = scored.subject, scored.subject.model.facts
-    splits = {name: describe(each, job.settings.slice_by, each is scored) for name, each in by_split.items()}
+    splits = {name: describe(each, job.settings.slice_by) for name, each in by_split.items()}
     scores = splits[job.images.sign_off]
+    scores.worst = pictures.worst(scored)
+    scores.examples = pictures.examples(scored, len(lineup.roles()))
+    scores.suspects = decisions.suspects(scored, chances)
+    scores.deferral = decisions.deferral(scored, job.settings)
     files = list(map(file_record, facts.files))
     assert subject.preprocessing
     # Where a job makes a model, the weaknesses that need attention are that model's.
     weaknesses = findings.for_sign_off(scores, subject.outputs) + probed.findings
     role = lineup.roles()[subject]
-    if lineup.stages and role != "result":
+    if lineup.drift or (lineup.stages and role != "result"):
         weaknesses = [finding for finding in weaknesses if finding.level == "problem"]
     return ModelRecord(
         name=subject.name,
@@ -114,6 +105,7 @@ def _model_record(job: Job, by_split: dict[str, Scored], probed: Probed, lineup:
         splits=splits,
         probes=probed.records(scored.labels),
         correlations=correlations.within_model(scores, scored, probed),
+        drift=lineup.drift(scored, scores.temperature) if lineup.drift else None,
         findings=[
             *weaknesses,
             *subject.findings,
@@ -122,10 +114,17 @@ def _model_record(job: Job, by_split: dict[str, Scored], probed: Probed, lineup:
     )
 
 
-def _hold_against_first(models: list[ModelRecord], scored: list[Scored], split: str) -> None:
-    for model, own in zip(models[1:], scored[1:], strict=True):
-        model.comparison = compare(scored[0], own)
-        model.comparison.tighter = tightness(models[0].splits[split], model.splits[split], scored[0], own)
+def _hold_against_baseline(job: Job, lineup: Lineup, models: list[ModelRecord], scored: list[Scored]) -> Answers:
+    """Returns the baseline's answers."""
+    split = job.images.sign_off
+    for each in lineup.earlier:
+        each.check_contents(job.images)
+    baseline = lineup.earlier[-1].answers(job.images) if lineup.earlier else Answers.of(scored[0])
+    for model, own in list(zip(models, scored, strict=True))[not lineup.earlier :]:
+        model.comparison = compare(baseline, own)
+        if not lineup.earlier:
+            model.comparison.tighter = tightness(models[0].splits[split], model.splits[split], scored[0], own)
+    return baseline
 
 
 def _measure_costs(job: Job, lineup: Lineup, models: list[ModelRecord]) -> None:
@@ -145,7 +144,7 @@ def _measure_costs(job: Job, lineup: Lineup, models: list[ModelRecord]) -> None:
             model.latency_ms = time
 
 
-def _judge(job: Job, lineup: Lineup, models: list[ModelRecord], scored: list[Scored]) -> list[Gate]:
+def _judge(job: Job, lineup: Lineup, models: list[ModelRecord], scored: list[Scored], baseline: Answers) -> list[Gate]:
     found = []
     for model, own in zip(models, scored, strict=True):
         if model.role != "result":
@@ -155,7 +154,7 @@ def _judge(job: Job, lineup: Lineup, models: list[ModelRecord], scored: list[Sco
             scores=model.splits[job.images.sign_off],
             data=job.images.records()[job.images.sign_off],
             output_names=own.subject.output_names,
-            drops=drops_by_class(scored[0], own) if model.comparison else None,
+            drops=drops_by_class(baseline, own) if model.comparison else None,
             made=bool(lineup.stages),
             must_not_be_worse=bool(model.parent) and all(stage.max_drop is None for stage in lineup.stages),
             may_loosen=job.may_loosen,
@@ -165,20 +164,6 @@ def _judge(job: Job, lineup: Lineup, models: list[ModelRecord], scored: list[Sco
         )
         found += gates.judge(evidence, job.settings, job.score_gates)
     return found
-
-
-def _deliver(job: Job, audit: Audit) -> Path | None:
-    """Name written models by where they will be. Returns the staged file that is to go to --output, if any."""
-    workspace = job.workspace
-    leaving = None
-    for model in audit.models:
-        if (staged := Path(model.source)).parent == workspace.staging:
-            home = workspace.folder / staged.name
-            if model.role == "result" and job.settings.output and audit.passed:
-                home = job.settings.output
-                leaving = staged
-            model.source = model.files[0].path = audit.output = str(home)
-    return leaving
 
 
 def sign_off(job: Job, lineup: Lineup) -> Outcome | None:
@@ -201,8 +186,9 @@ def sign_off(job: Job, lineup: Lineup) -> Outcome | None:
     spread = bool(job.score_gates)
     indices = probe_subset(subjects, images.audited.labels, settings, spread) if job.probes else np.empty(0, int)
     probed = [run_probes(job.probes, own, indices, subjects[0], settings) for own in scored]
-    models = [_model_record(job, own, probes, lineup) for own, probes in zip(outputs, probed, strict=True)]
-    _hold_against_first(models, scored, images.sign_off)
+    chances = list(map(decisions.suspicion, scored))
+    models = [_model_record(job, *each, lineup) for each in zip(outputs, probed, chances, strict=True)]
+    baseline = _hold_against_baseline(job, lineup, models, scored)
     _measure_costs(job, lineup, models)
     audit = Audit(
         kind=job.request.kind,
@@ -217,30 +203,22 @@ def sign_off(job: Job, lineup: Lineup) -> Outcome | None:
         models=models,
         findings=job.findings + images.findings,
         correlations=correlations.across_models(models, images.sign_off),
-        gates=_judge(job, lineup, models, scored),
+        gates=_judge(job, lineup, models, scored, baseline),
         training=job.training,
         tuning=job.tuning,
         compression=job.compression,
     )
+    correct = {model.name: own.samples.correct for model, own in zip(models, scored, strict=True)}
+    if lineup.earlier:
+        audit.releases = [each.release for each in lineup.earlier]
+        audit.releases += [release_of(model, images.sign_off, audit.created) for model in models]
+        audit.models = [lineup.earlier[-1].as_baseline(images.sign_off, list(correct)), *models]
+        correct[audit.models[0].name] = baseline.correct
+    audit.recommendation = recommend(audit, correct)
     audit.verdict = conclude(audit, scored, [stage.verdict(audit) for stage in lineup.stages[: len(audit.stages)]])
-    workspace.claim_name()
-    leaving = _deliver(job, audit)
-    add_commands(audit, job.request)
-    parts = [
-        (name, each, probes if name == images.sign_off else None)
-        for by_split, probes in zip(outputs, probed, strict=True)
+    rows = [
+        Rows(name, each, images.checksums, probes, own > SUSPECT) if name == images.sign_off else Rows(name, each, {})
+        for by_split, probes, own in zip(outputs, probed, chances, strict=True)
         for name, each in by_split.items()
     ]
-    write_samples(workspace.staging / SAMPLES, parts)
-    stored = audit.model_dump_json()
-    (workspace.staging / RECORD).write_text(stored, encoding="utf-8")
-    (workspace.staging / PAGE).write_text(render(Audit.model_validate_json(stored)), encoding="utf-8")
-    if leaving and settings.output:
-        with replacing(settings.output) as path:
-            shutil.move(leaving, path)
-    workspace.publish()
-    for checkpoint in job.checkpoints:
-        checkpoint.unlink(missing_ok=True)
-        with suppress(OSError):  # another job's checkpoint may be there
-            checkpoint.parent.rmdir()
-    return Outcome(audit, workspace.folder)
+    return publish(job, audit, rows)

@@ -13,11 +13,15 @@ from ncmi_audit.files import clear_abandoned, scratch_folder
 
 REPORTS = Path("reports")
 RECORD, PAGE, SAMPLES = "audit.json", "report.html", "samples.csv"
+SUMMARY, PREDICTIONS = "summary.md", "predictions.csv"
+_ALWAYS = (RECORD, PAGE, SAMPLES, SUMMARY)
 _CHECKPOINTS = ".checkpoints"
 _SIGNATURES = {
     RECORD: rb'\A\s*\{\s*"schema_version"',
     PAGE: rb": ncmi-audit</title>",
     SAMPLES: rb"\A\xef\xbb\xbfmodel,split,file,label,",
+    SUMMARY: rb"\A<!-- ncmi-audit -->",
+    PREDICTIONS: rb"\A\xef\xbb\xbffile,predicted,confidence,distance",
 }
 _MODEL_SIGNATURE = rb'\{\\?"version\\?": \d+, \\?"arch\\?": '  # our metadata, as each format stores it
 
@@ -95,7 +99,7 @@ class Workspace:
         self.folder = folder
         self.named_by_user = named_by_user
         self.claimed = False
-        self.targets = [folder / name for name in _SIGNATURES]
+        self.targets = [folder / name for name in _ALWAYS]
         self.checkpoints = (folder if named_by_user and folder.exists() else folder.parent) / _CHECKPOINTS
         self.scratch = temporary
         self.staging = temporary / "staging"
@@ -118,7 +122,7 @@ class Workspace:
 @contextmanager
 def open_workspace(folder: Path, named_by_user: bool, force: bool = False) -> Iterator[Workspace]:
     """Refuses a folder that is not safe to write, and clears what killed jobs left around it."""
-    for name in _SIGNATURES:
+    for name in _ALWAYS:
         check_replaceable(folder / name, force or not named_by_user)
     for place in {Path(), REPORTS, folder, *folder.parents}:
         clear_abandoned(place)

@@ -135,7 +135,9 @@ def draw(chart: Chart) -> Drawing:
             low, high = axis.get_data_interval()
             steps = (1, 2, 5) if log and high < 100 * low else (1,)
             axis.set_major_locator(
-                LogLocator(subs=steps, numticks=9 if steps[1:] else 6) if log else MaxNLocator(5, steps=[1, 2, 5, 10])
+                LogLocator(subs=steps, numticks=9 if steps[1:] else 6)
+                if log
+                else MaxNLocator(5, steps=[1, 2, 5, 10], integer=kind == "count")
             )
             axis.set_minor_locator(NullLocator())
             axis.set_major_formatter(_ticks(kind))

@@ -1,6 +1,6 @@
 """Figures as the page writes them."""
 
-from ncmi_audit.record import Format, Interval
+from ncmi_audit.record import Audit, Format, Interval, ModelRecord
 
 MISSING = "–"
 
@@ -45,3 +45,11 @@ def short(count: int | None) -> str:
         pair for pair in ((1e9, " G"), (1e6, " M"), (1e3, " k"), (1, "")) if count >= pair[0] or pair[0] == 1
     )
     return f"{count / unit:.3g}{letter}"
+
+
+def status(model: ModelRecord, audit: Audit) -> str:
+    if audit.failed(model):
+        return "fail"
+    if any(gate.model == model.name for gate in audit.gates):
+        return "pass"
+    return {"original": "baseline", "control": "control", "result": MISSING}[model.role]

@@ -7,7 +7,18 @@ from importlib.resources import files
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from ncmi_audit.record import Audit, Chart, Format, Series, SplitScores, TrainingRecord
+from ncmi_audit.record import (
+    Audit,
+    Chart,
+    Deferral,
+    Exhibits,
+    Format,
+    Release,
+    Series,
+    SplitScores,
+    Table,
+    TrainingRecord,
+)
 from ncmi_audit.report import charts, formats
 
 # Field, name, format, and what it means.
@@ -70,6 +81,50 @@ def _reliability(scores: SplitScores) -> Chart:
     )
 
 
+def _coverage(deferral: Deferral) -> Chart:
+    curve = deferral.curve
+    labels = [f"confidence of {point.threshold:.4g} or more" for point in curve]
+    series = [Series(x=[point.coverage for point in curve], y=[point.accuracy for point in curve], labels=labels)]
+    if point := deferral.threshold:
+        series.append(Series(name="the threshold", x=[point.coverage], y=[point.accuracy], line=False))
+    if target := deferral.target_accuracy:
+        series.append(Series(name="the target", x=[0, 1], y=[target, target], guide=True))
+    return Chart(
+        title="Accuracy against coverage",
+        note="The model answers for its surest images, and a person for the rest.",
+        x_label="share of images that the model answers",
+        y_label="accuracy on those",
+        x_format="percent",
+        y_format="percent",
+        series=series,
+    )
+
+
+def _trend(releases: list[Release]) -> Exhibits:
+    line = Series(
+        x=list(range(1, len(releases) + 1)),
+        y=[1 - release.error for release in releases],
+        labels=[f"{release.name}, {release.created[:10]}" for release in releases],
+    )
+    chart = Chart(
+        title="Top-1 by release",
+        x_label="release",
+        y_label="top-1",
+        x_format="count",
+        y_format="percent",
+        series=[line],
+    )
+    table = Table(
+        title="Releases",
+        columns={"Model": "text", "Audited": "text", "Top-1": "percent", "NCMI": "number", "Size": "size"},
+        rows=[
+            [each.name, each.created[:10] if each.folder else "now", 1 - each.error, each.ncmi, each.size_bytes]
+            for each in releases
+        ],
+    )
+    return Exhibits(charts=[chart], tables=[table])
+
+
 def _learning(runs: list[TrainingRecord]) -> list[Chart]:
     return [
         Chart(
@@ -98,9 +153,15 @@ def render(audit: Audit) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {name: getattr(formats, name) for name in ("show", "span", "coefficient", "short")}
+    environment.filters |= {name: getattr(formats, name) for name in ("show", "span", "coefficient", "short", "status")}
     environment.globals |= {name: getattr(charts, name) for name in ("draw", "draw_triangle", "frames")}
-    environment.globals |= {"MEASURES": MEASURES, "reliability": _reliability, "learning": _learning}
+    environment.globals |= {
+        "MEASURES": MEASURES,
+        "reliability": _reliability,
+        "learning": _learning,
+        "coverage": _coverage,
+        "trend": _trend,
+    }
     style, script = (
         (files(__package__) / "templates" / name).read_text(encoding="utf-8") for name in ("page.css", "page.js")
     )

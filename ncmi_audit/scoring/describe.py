@@ -4,21 +4,16 @@ import numpy as np
 import torch
 
 from ncmi_audit import limits
-from ncmi_audit.data.images import thumbnail
 from ncmi_audit.data.sampling import members_by_value
 from ncmi_audit.errors import AuditError
 from ncmi_audit.measures.accumulator import NCMIAccumulator
 from ncmi_audit.measures.calibration import calibration_error, fit_temperature, reliability
 from ncmi_audit.measures.per_sample import class_ncmi_interval, ncmi_interval
-from ncmi_audit.record import ClassScores, Confusion, Gallery, Measures, Picture, SplitScores
+from ncmi_audit.record import ClassScores, Confusion, Measures, SplitScores
 from ncmi_audit.scoring.scorer import Scored
 from ncmi_audit.subject.trials import balanced_accuracy, near_chance
 
-_CONFUSIONS, _WORST = 200, 24
-
-
-def picture_of(scored: Scored, index: int, *caption: str) -> Picture:
-    return Picture(images=[thumbnail(scored.pixels.one(index))], caption=[*caption, scored.pixels.split.ids[index]])
+_CONFUSIONS = 200
 
 
 def _at_temperature(
@@ -84,23 +79,6 @@ def _classes(scored: Scored, fitted: dict[int, float | None], confusions: list[C
     return classes
 
 
-def _worst(scored: Scored) -> Gallery | None:
-    samples = scored.samples
-    names = scored.subject.output_names
-    wrong = np.flatnonzero(~samples.correct)
-    pictures = [
-        picture_of(
-            scored,
-            index,
-            f"label: {names[samples.labels[index]]}",
-            f"model: {names[samples.predicted[index]]} ({samples.confidence[index]:.0%})",
-        )
-        for index in wrong[np.argsort(-samples.cross_entropy[wrong], kind="stable")[:_WORST]].tolist()
-    ]
-    note = "The mistakes that gave the label the least probability. Wrong labels tend to surface here."
-    return Gallery(title="Worst samples", note=note, pictures=pictures) if pictures else None
-
-
 def _slices(scored: Scored, column: str) -> dict[str, Measures]:
     groups = members_by_value(np.array([value or "(blank)" for value in scored.pixels.split.columns[column]]))
     slices = {}
@@ -117,7 +95,7 @@ def check_slices(column: str, values: list[str]) -> None:
         raise AuditError(f"The column {column} has {count:,} values; the limit is {limits.SLICES:,}.", "Group them.")
 
 
-def describe(scored: Scored, slice_by: list[str], pictures: bool) -> SplitScores:
+def describe(scored: Scored, slice_by: list[str]) -> SplitScores:
     measures = scored.sums.compute()
     samples = scored.samples
     # With no mistake to pull the other way, cross-entropy falls for ever as the temperature does.
@@ -146,6 +124,5 @@ def describe(scored: Scored, slice_by: list[str], pictures: bool) -> SplitScores
         classes=_classes(scored, fitted_by_class, confusions),
         confusions=confusions,
         reliability=reliability(samples.confidence, samples.correct),
-        worst=_worst(scored) if pictures else None,
         slices={name: _slices(scored, name) for name in slice_by if name in scored.pixels.split.columns},
     )

@@ -1,6 +1,6 @@
 """Run a subject over a split, once."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -65,18 +65,20 @@ def _blocks(batches: Iterable[Tensor]) -> Iterator[Tensor]:
         yield torch.cat(held)
 
 
-def score(subject: Subject, pixels: Pixels, scratch: Path, ranks: Ranks) -> Scored:
-    """Under torchrun each rank scores its shard; the leader ends up with all the logits."""
-    labels = subject.labels(pixels.split)
-    sums = NCMIAccumulator(np.unique(labels).tolist(), trusted=True)
+def logits_of(
+    subject: Subject,
+    pixels: Pixels,
+    shard: range,
+    scratch: Path,
+    observe: Callable[[Tensor, int], None] = lambda *_: None,
+) -> LogitStore:
+    """`observe` is shown each block of logits on its device, with the index of its first image."""
     store = LogitStore(scratch, subject.outputs)
-    sums.allocate(subject.outputs, subject.device)
-    shard = ranks.shard(len(labels))
     batches = track(subject.stream(pixels, shard), f"Scoring {subject.name}", -(-len(shard) // subject.batch_size))
     with cores_left_to(subject.model.facts.execution_provider):
         for logits in _blocks(batches):
             start = shard.start + store.rows
-            sums.update(logits, torch.from_numpy(labels[start : start + len(logits)]))
+            observe(logits, start)
             logits = logits.cpu()
             if broken := (~logits.amax(1).isfinite()).nonzero()[:, 0].tolist():
                 raise AuditError(
@@ -85,6 +87,19 @@ def score(subject: Subject, pixels: Pixels, scratch: Path, ranks: Ranks) -> Scor
                     "Check its weights, and for a half-precision model whether it overflows.",
                 )
             store.append(logits)
+    return store
+
+
+def score(subject: Subject, pixels: Pixels, scratch: Path, ranks: Ranks) -> Scored:
+    """Under torchrun each rank scores its shard; the leader ends up with all the logits."""
+    labels = subject.labels(pixels.split)
+    sums = NCMIAccumulator(np.unique(labels).tolist(), trusted=True)
+    sums.allocate(subject.outputs, subject.device)
+
+    def add(logits: Tensor, start: int) -> None:
+        sums.update(logits, torch.from_numpy(labels[start : start + len(logits)]))
+
+    store = logits_of(subject, pixels, ranks.shard(len(labels)), scratch, add)
     if ranks.count > 1:
         sums.sync()
         _collect(store, len(labels), ranks)

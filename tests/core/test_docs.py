@@ -75,6 +75,7 @@ def test_links_and_flags_exist():
         "--nproc-per-node",
         "--pyargs",
         "--sparsity",
+        "--body-file",
     }
     for page in PAGES:
         text = page.read_text()

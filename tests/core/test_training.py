@@ -245,7 +245,7 @@ def interrupted(world, monkeypatch):
     """The flags of a fine-tune that has stopped and left its checkpoint."""
     flags = {"data": shutil.copytree(world.root, "data"), "epochs": 2, "probes": "none", "out": "out", **STATED}
     with monkeypatch.context() as patch:
-        patch.setattr("ncmi_audit.jobs.sign_off.render", Mock(side_effect=KeyboardInterrupt))
+        patch.setattr("ncmi_audit.jobs.publish.render", Mock(side_effect=KeyboardInterrupt))
         assert invoke("finetune", world.model, **flags).exit_code == 130
     return flags
 

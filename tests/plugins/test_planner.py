@@ -8,7 +8,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from ncmi_audit.jobs import sign_off
+from ncmi_audit.jobs import publish, sign_off
 from ncmi_plugins.stages import planner
 from tests.support.commands import invoke, run
 from tests.support.compressing import candidates, compress, oversized, time_by, weights_in
@@ -118,7 +118,7 @@ def test_training_keeps_to_the_minutes(plan, monkeypatch):
 def test_an_interrupted_plan_resumes_without_training_again(plan, data, monkeypatch):
     flags = {"max_latency_ms": 0.3, "max_drop": 5, "augment": "none", "probes": "none", "device": "cpu", **STATED}
     with monkeypatch.context() as patch:
-        patch.setattr(sign_off, "render", Mock(side_effect=KeyboardInterrupt))
+        patch.setattr(publish, "render", Mock(side_effect=KeyboardInterrupt))
         assert invoke("compress", "model.onnx", data=data, out="out", **flags).exit_code == 130
     time_by(monkeypatch, lambda graph: weights_in(graph) / 0.7e5)  # the machine is busier now
     monkeypatch.setattr("ncmi_audit.training.loop._Trainer.step", lambda *_: pytest.fail("trained again"))

@@ -29,6 +29,30 @@ for (const search of document.querySelectorAll("input[type=search]")) {
   });
 }
 
+for (const row of document.querySelectorAll("tr[data-label]")) {
+  const button = document.createElement("button");
+  button.append(...row.cells[0].childNodes);
+  row.cells[0].append(button);
+  row.addEventListener("click", () => {
+    const drill = row.closest(".drill");
+    const { label, predicted } = row.dataset;
+    const figures = [...drill.querySelector("template").content.children].filter(
+      ({ dataset }) => dataset.label === label && (predicted === undefined || dataset.predicted === predicted),
+    );
+    const caption = document.createElement("h4");
+    const title = predicted === undefined ? `${label}, the worst first` : `${label}, taken for ${predicted}`;
+    caption.textContent = figures.length ? title : `The page has no room for images of ${label}: see samples.csv`;
+    const gallery = document.createElement("div");
+    gallery.className = "gallery";
+    gallery.append(...figures.map((figure) => figure.cloneNode(true)));
+    const panel = row.closest(".scroll, .charts").nextElementSibling;
+    panel.replaceChildren(caption, gallery);
+    row.parentElement.querySelector(".current")?.classList.remove("current");
+    row.classList.add("current");
+    panel.scrollIntoView({ block: "nearest" });
+  });
+}
+
 for (const figure of document.querySelectorAll(".triangle")) {
   const slider = figure.querySelector("input");
   const show = () => {

@@ -1,36 +1,40 @@
 """Accuracy and NCMI under common corruptions."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import torch
 from torch import Tensor
 
-from ncmi_audit.contracts import ProbeContext, ProbeResult
+from ncmi_audit.contracts import ProbeContext, ProbeResult, Subject
 from ncmi_audit.record import Chart, Exhibits, Finding, Measures, Series, Table
-from ncmi_audit.toolkit import NCMIAccumulator
+from ncmi_audit.toolkit import measure, unit_pixels
 from ncmi_plugins.perturbations.corruptions import CORRUPTIONS, TRAINED_KINDS, corrupt
 
 _SEVERITIES = ("mild", "moderate", "severe")
 _CHUNK_VALUES = 2**21
 
 
+def _logits(subject: Subject, images: Tensor, name: str, severity: int, seed: int) -> Iterator[Tensor]:
+    generator = torch.Generator().manual_seed(seed)
+    for part in images.split(max(1, _CHUNK_VALUES // images[0].numel())):
+        yield subject(corrupt(unit_pixels(part.to(subject.device)), name, severity, generator))
+
+
 def _under(context: ProbeContext, name: str, severity: int) -> tuple[Measures | None, Tensor]:
     """The measures, unless the model gives NaN, and which images it gets wrong."""
-    subject = context.subject
-    generator = torch.Generator().manual_seed(context.settings.seed)
-    sums = NCMIAccumulator(context.labels.unique().tolist(), trusted=True)
-    step = max(1, _CHUNK_VALUES // context.images[0].numel())
-    wrong = []
-    finite = []
-    for images, labels in zip(context.images.split(step), context.labels.split(step), strict=True):
-        logits = subject(corrupt(images.to(subject.device), name, severity, generator))
-        sums.update(logits, labels)
-        finite.append(logits.amax(1).isfinite())
-        wrong.append((logits.argmax(1) != labels.to(logits.device)) | ~finite[-1])
-    return sums.compute() if torch.cat(finite).all() else None, torch.cat(wrong).cpu()
+    logits = torch.cat(list(_logits(context.subject, context.images, name, severity, context.settings.seed))).cpu()
+    finite = logits.amax(1).isfinite()
+    return measure(logits, context.labels) if finite.all() else None, (logits.argmax(1) != context.labels) | ~finite
 
 
 class Corruptions:
     """Accuracy under noise, blur, JPEG, pixelation and changes of contrast and brightness."""
+
+    def shifts(self, subject: Subject, images: Tensor, seed: int) -> Iterator[tuple[str, Tensor]]:
+        for name in CORRUPTIONS:
+            for severity in range(3):
+                yield name, torch.cat(list(_logits(subject, images, name, severity, seed)))
 
     def run(self, context: ProbeContext) -> ProbeResult:
         clean = float((context.logits.argmax(1) == context.labels).double().mean())
