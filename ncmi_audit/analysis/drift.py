@@ -19,7 +19,7 @@ from ncmi_audit.measures.shift_signals import CONFIDENCE, class_mix, signals
 from ncmi_audit.measures.statistics import Z95
 
 _SLIGHT = 0.01  # a fall in mean confidence that says nothing
-_HARM = 0.05  # a rise in error that must not be taken for a change of mix
+_HARM = 0.06  # a rise in error that must not be taken for a change of mix
 _NEW_MIX = 0.1  # of the images would have to change class, beyond chance
 Change = Literal["none", "mix", "accuracy", "unclear"]
 
@@ -66,6 +66,7 @@ class Reweighted:
     margin: float
     explains: bool  # their confidence is no lower than that mix would give
     new_mix: bool
+    mix: Tensor
 
 
 @dataclass
@@ -96,14 +97,14 @@ class Estimator:
         kinds = []
         values = []
         errors = []
-        self._fooled = 0.0  # the worst rise in error that passed for a change of mix
+        self._disguised: list[tuple[Reweighted, float]] = []  # corruptions that a mix explains, and what each cost
         for kind, own in chain([("", logits[rows])], shifted):
             log_p = _log_probabilities(own)
             kinds.append(kind)
             values.append(self._values(log_p))
             errors.append(float((own.argmax(1) != labels[rows]).double().mean()))
-            if self._reweighted(log_p).explains:
-                self._fooled = max(self._fooled, errors[-1] - errors[0])
+            if (mixed := self._reweighted(log_p)).explains:
+                self._disguised.append((mixed, errors[-1] - errors[0]))
         self.links = {
             name: Link.fitted(np.array([each[name] for each in values]), np.array(errors), np.array(kinds))
             for name in self._signals
@@ -128,39 +129,35 @@ class Estimator:
         fall = float(weights @ self._confidence - confidence.mean())
         error = float(weights @ self._wrong)
         explains = abs(fall) <= _SLIGHT + 2.5 * noise * float(self._confidence.std())
-        return Reweighted(error, Z95 * noise * math.sqrt(max(error, 0.01) * (1 - error)), explains, new_mix)
+        return Reweighted(error, Z95 * noise * math.sqrt(max(error, 0.01) * (1 - error)), explains, new_mix, mix)
+
+    def _alike(self, one: Reweighted, other: Reweighted) -> bool:
+        if not (one.new_mix and other.new_mix):
+            return one.new_mix == other.new_mix
+        return bool((one.mix - other.mix).abs().sum() < (one.mix - self._own_mix).abs().sum())
 
     def estimate(self, logits: Tensor) -> Estimate:
         log_p = _log_probabilities(logits)
         values = self._values(log_p)
         mixed = self._reweighted(log_p)
+        fooled = max((harm for other, harm in self._disguised if self._alike(mixed, other)), default=0)
+        if mixed.explains and fooled <= _HARM:
+            interval = _within(mixed.error - mixed.margin, mixed.error + max(mixed.margin, fooled))
+            change: Change = "mix" if mixed.new_mix else "none"
+            return Estimate(mixed.error, interval, change, "the reference's error on these classes", values)
         best = min(self.links, key=lambda name: self.links[name].gap)
         link = self.links[best]
         error = link.error_at(values[best])
-        sampling = Z95 * math.sqrt(max(error, 0.01) * (1 - error) / self._size)
-        margin = math.hypot(link.margin, sampling)
-        if (
-            mixed.explains
-            and (self._fooled <= _HARM or not mixed.new_mix)
-            and (mixed.new_mix or error - margin <= mixed.error)
-        ):
-            interval = _within(mixed.error - mixed.margin, mixed.error + max(mixed.margin, self._fooled))
-            change: Change = "mix" if mixed.new_mix else "none"
-            return Estimate(mixed.error, interval, change, "the reference's error on these classes", values)
-        # Confidence is the signal that the mix moves least.
+        margin = math.hypot(link.margin, Z95 * math.sqrt(max(error, 0.01) * (1 - error) / self._size))
+        # Confidence is the signal that the mix moves least, so it shows when the best one is being misled.
         steady = self.links[CONFIDENCE]
         other = steady.error_at(values[CONFIDENCE])
-        if mixed.new_mix and (
-            mixed.explains or abs(error - other) > float(np.abs(self._disagreements(best)).max()) + margin
-        ):
+        misled = abs(error - other) > float(np.abs(link.misses - steady.misses).max()) + margin
+        if mixed.new_mix and (mixed.explains or misled):
             low = min(error - margin, other - steady.margin, mixed.error)
             return Estimate(None, _within(low, max(error + margin, other + steady.margin)), "unclear", best, values)
         change = "accuracy" if error - margin / 2 > self.reference_error else "none"
         return Estimate(error, _within(error - margin, error + margin), change, best, values)
-
-    def _disagreements(self, name: str) -> np.ndarray:
-        """With confidence, under each corruption."""
-        return self.links[name].misses - self.links[CONFIDENCE].misses
 
 
 def _log_probabilities(logits: Tensor) -> Tensor:

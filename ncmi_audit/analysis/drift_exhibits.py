@@ -117,5 +117,5 @@ def strangest(pixels: Pixels, now: Predictions, names: list[str]) -> Gallery:
         )
         for index in np.argsort(-now.distance, kind="stable")[:_SHOWN].tolist()
     ]
-    note = "Their outputs lie farthest from every class's centroid on the reference. Label these first."
+    note = "Their outputs lie farthest from every class's centroid on the reference."
     return Gallery(title="Least like any class", note=note, pictures=pictures)

@@ -24,14 +24,15 @@ from ncmi_audit.jobs.sign_off import Lineup, sign_off
 from ncmi_audit.jobs.workspace import PREDICTIONS, check_replaceable
 from ncmi_audit.plugin_options import PluginOptions
 from ncmi_audit.progress import track
-from ncmi_audit.record import Drift
+from ncmi_audit.record import Drift, Finding
 from ncmi_audit.scoring.scorer import Scored, logits_of
 from ncmi_audit.settings import Gates
 
 _FEWEST = 30
 _CORRUPTED, _MAC_BUDGET, _PIXEL_BUDGET = (200, 1500), 2.5e11, 2**28
 _HELD_CELLS = 2**23  # of logits, for each set of images
-_ADVICE = "Label a sample of these images, the strangest first, and audit the model on it with `ncmi-audit run`."
+_ALARMS = {"accuracy": "Accuracy seems to have fallen", "unclear": "The images have changed, at an unknown cost"}
+_ADVICE = "Label a random sample of these images, and audit the model on it with `ncmi-audit run`."
 
 
 def _shift_probes(job: Job) -> list[ShiftProbe]:
@@ -80,6 +81,10 @@ def _drift(job: Job, pixels: Pixels, reference: Scored, temperature: float | Non
     estimate = estimator.estimate(store.take(rows) / temperature)
     chart, signals = signal_exhibits(estimator, estimate)
     classes = drifted_classes(reference, now)
+    if title := _ALARMS.get(estimate.change):
+        detail = "The images least like any class, below, often show what has changed."
+        action = f"{_ADVICE} If accuracy has fallen, add such images to the training set and fine-tune."
+        job.findings.append(Finding(level="warning", title=title, detail=detail, action=action))
     return Drift(
         source=pixels.split.source,
         samples=count,

@@ -52,7 +52,7 @@ def one_hot(files, one=1, zero=0):
 
 
 @pytest.mark.parametrize(
-    ("separator", "one", "zero"), [(", ", 1, 0), (";", "1,0", "0,0"), ("\t", "TRUE", "FALSE"), (",", 1, "")]
+    ("separator", "one", "zero"), [(", ", 1, 0), (";", "1,0", "0,0"), ("\t", "TRUE", "FALSE"), (",", "1.00E+00", "")]
 )
 def test_one_hot_tables(world, files, separator, one, zero):
     put(flat(files, "data/valid") | {"data/valid/_classes.csv": table(one_hot(files, one, zero), separator)})
@@ -283,6 +283,19 @@ def test_a_column_that_is_no_score_is_left_out(world, headings, stray):
     report = run("logits.csv", data=world.val)
     report.matches(world.truth)
     assert stray in report.findings
+
+
+def test_numbered_scores_in_another_order(world):
+    rows = ([path, *logits[::-1]] for path, logits in zip(world.paths, logits_of(world.images), strict=True))
+    put({"logits.csv": table([["file", *(f"logit_{k}" for k in range(5, -1, -1))], *rows])})
+    run("logits.csv", data=world.val).matches(world.truth)
+
+
+def test_a_stray_cell_in_a_one_hot_table_is_named(world, files):
+    rows = one_hot(files)
+    rows[4][2] = "#N/A"
+    put(flat(files, "valid") | {"valid/_classes.csv": table(rows)})
+    assert "0003.png has '#N/A' under bee" in refusal("run", world.model, data="valid")
 
 
 def test_an_unknown_column_that_wins_is_refused_by_name(world):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,16 @@ from ncmi_audit.record import Finding
 from ncmi_audit.toolkit import SPLIT_NAMES, PathIndex, clean_path, name_key, read_rows
 from ncmi_plugins.datasets.labels import LABEL_NAMES, encode, multi_label, named, pick, wanted_columns
 
-_ONES, _ZEROS = {"1", "1.0", "1,0", "true"}, {"0", "0.0", "0,0", "false", ""}
+
+@lru_cache(64)
+def _mark(cell: str) -> bool | None:
+    """A cell of a one-hot table; None if it is neither 0 nor 1."""
+    if cell.lower() in ("", "true", "false"):
+        return cell.lower() == "true"
+    try:
+        return {0.0: False, 1.0: True}.get(float(cell.replace(",", ".")))
+    except ValueError:
+        return None
 
 
 @dataclass
@@ -73,7 +83,7 @@ class LabelTable:
         # Roboflow has a column for the images that nobody has labelled.
         if unlabelled := named(self.headings, "unlabeled"):
             place = self.headings.index(unlabelled)
-            self.rows = [row for row in self.rows if "".join(row[place : place + 1]).lower() not in _ONES]
+            self.rows = [row for row in self.rows if not _mark("".join(row[place : place + 1]))]
         self.names = [name or f"column {i + 1}" for i, name in enumerate(self.headings or [""] * width)]
 
     def keep_rows_for(self, images: Images) -> list[int]:
@@ -104,9 +114,8 @@ class LabelTable:
             others.remove(filled.pop(0))
         likely = [name for name in self.names if name_key(name) in LABEL_NAMES]
         aside = {*wanted_columns(self.names, settings).values(), named(self.names, "unlabeled")}
-        binary = [
-            name for name in others if name not in aside and set(map(str.lower, self.column(name))) <= _ONES | _ZEROS
-        ]
+        marked = {name: sum(_mark(cell) is not None for cell in self.column(name)) for name in others}
+        binary = [name for name in others if name not in aside and marked[name] > 0.8 * len(self.rows)]
         if self.headings and len(set(binary) & set(filled)) > 1 and not (asked or likely):
             return [name for name in binary if name in self.headings]
         asked = f"column {asked}" if asked and asked.isdigit() and not self.headings else asked
@@ -115,9 +124,18 @@ class LabelTable:
     def labels(self, columns: list[str]) -> Sequence[str]:
         if len(columns) == 1:
             return self.column(columns[0])
-        marks = np.array([[cell.lower() in _ONES for cell in self.column(name)] for name in columns]).T
+        files = np.array(self.column(self.names[self.file_column]))
+        for name in columns:
+            if stray := next(
+                (pair for pair in zip(files, self.column(name), strict=True) if _mark(pair[1]) is None), None
+            ):
+                cause = f"In {self.path}, the row of {stray[0]} has {stray[1]!r} under {name}."
+                raise AuditError(
+                    cause, "Give 0 or 1 for each class, or name the one column of labels with --label-column."
+                )
+        marks = np.array([list(map(_mark, self.column(name))) for name in columns], bool).T
         if (several := marks.sum(1) > 1).any():
-            raise multi_label(self.path, np.array(self.column(self.names[self.file_column]))[several].tolist())
+            raise multi_label(self.path, files[several].tolist())
         return [columns[row.argmax()] if row.any() else "" for row in marks]
 
 

@@ -50,7 +50,10 @@ def _number(cell: str) -> float | None:
     try:
         return float(cell.replace(",", ".").replace("−", "-"))
     except ValueError:
-        return None
+        negative = re.fullmatch(
+            r"\((\d*[.,]?\d+)\)|(\d*[.,]?\d+)-", cell
+        )  # as a spreadsheet's accounting format has it
+        return -float((negative[1] or negative[2]).replace(",", ".")) if negative else None
 
 
 def _columns(rows: list[list[str]]) -> tuple[int, list[int], bool]:
@@ -94,6 +97,9 @@ def _from_table(path: Path, findings: list[Finding]) -> Contents:
         findings.append(Finding(level="note", title="Some columns were left out", detail=detail))
     if not columns:
         raise AuditError(f"{path} has no column of scores.", _LAYOUT)
+    numbered = {column: re.fullmatch(r"(.*?)(\d+)", first[column].lower()) for column in columns}
+    if headed and all(match and _SCORE_STEM.fullmatch(match[1]) for match in numbered.values()):
+        columns.sort(key=lambda column: int(numbered[column][2]))  # type: ignore[index]
     rows = [row for row in rows if not (headed and row == first)]
     scores = np.empty((len(rows), len(columns)), np.float32)
     for place, row in enumerate(rows):
