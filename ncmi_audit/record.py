@@ -446,6 +446,7 @@ class Audit(Part):
     def attention(self) -> list[tuple[str, Finding]]:
         """Every finding, gravest first, with its model's name where there are several models."""
         several = len(self.models) > 1
+        models = sorted(self.models, key=lambda model: model is not self.focus)
         found = [("", finding) for finding in self.findings]
-        found += [(model.name if several else "", finding) for model in self.models for finding in model.findings]
+        found += [(model.name if several else "", finding) for model in models for finding in model.findings]
         return sorted(found, key=lambda pair: ("problem", "warning", "note").index(pair[1].level))

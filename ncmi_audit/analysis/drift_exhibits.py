@@ -48,7 +48,9 @@ def signal_exhibits(estimator: Estimator, estimate: Estimate) -> tuple[Chart, Ta
         y_format="percent",
         series=[
             Series(name="the reference, corrupted", x=link.values.tolist(), y=link.errors.tolist(), line=False),
-            Series(name="the unlabelled images", x=[value], y=[link.error_at(value)], line=False),
+            Series(
+                name="the unlabelled images", x=[value], y=[link.error_at(value)], sizes=[1], line=False, named=False
+            ),
             Series(x=list(ends), y=list(map(link.error_at, ends)), guide=True),
         ],
     )

@@ -13,9 +13,16 @@ def _as_good(own: np.ndarray, best: np.ndarray) -> bool:
     return best.mean() - own.mean() <= _CLOSE and mcnemar(int((own & ~best).sum()), int((best & ~own).sum())) >= 0.05
 
 
+def _too_costly(model: ModelRecord, audit: Audit) -> bool:
+    """A baseline is not gated, but is no choice if it breaks a limit on size or latency."""
+    costs = {"max_size_mb": (model.size_bytes or 0) / 1e6, "max_latency_ms": model.latency_ms or 0}
+    return any(costs[gate.name] > (gate.limit or 0) for gate in audit.gates if gate.name in costs)
+
+
 def recommend(audit: Audit, correct: dict[str, np.ndarray]) -> Recommendation | None:
     """The most accurate that passes, unless a much smaller one is as good. `correct` is by model, for each image."""
-    passing = [model for model in audit.ranked() if not (audit.failed(model) or model.splits[audit.sign_off].collapsed)]
+    sound = (model for model in audit.ranked() if not model.splits[audit.sign_off].collapsed)
+    passing = [model for model in sound if not (audit.failed(model) or _too_costly(model, audit))]
     if len(audit.models) < 2 or audit.stages or not passing:
         return None
     best = passing[0]
@@ -28,6 +35,6 @@ def recommend(audit: Audit, correct: dict[str, np.ndarray]) -> Recommendation | 
         reason = f"it is not measurably less accurate than {best.name}, and is {shrinks(smallest):.1f} times smaller"
         return Recommendation(model=smallest.name, text=f"Take {smallest.name}: {reason}.")
     verb = "Keep" if best.role == "original" else "Take"
-    among = " of those that pass" if not audit.passed else ""
+    among = " of those that pass" if len(passing) < len(audit.models) else ""
     reason = "no other passes its gates" if len(passing) == 1 and among else f"it is the most accurate{among}"
     return Recommendation(model=best.name, text=f"{verb} {best.name}: {reason}.")

@@ -255,7 +255,8 @@ def conclude(audit: Audit, scored: list[Scored], aims: list[Verdict | None]) -> 
     else:
         verdict = _field(audit)
     verdict.detail += [audit.recommendation.text] if audit.recommendation else []
-    verdict.detail += _decisions(audit.focus.splits[audit.sign_off])
+    whose = f"{audit.focus.name}: " * bool(audit.recommendation)
+    verdict.detail += [whose + line for line in _decisions(audit.focus.splits[audit.sign_off])]
     if not audit.passed:
         facts = [] if made else [verdict.headline]
         return Verdict(tone="bad", headline=_refusal(audit), detail=facts + verdict.detail)

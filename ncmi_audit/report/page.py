@@ -86,7 +86,9 @@ def _coverage(deferral: Deferral) -> Chart:
     labels = [f"confidence of {point.threshold:.4g} or more" for point in curve]
     series = [Series(x=[point.coverage for point in curve], y=[point.accuracy for point in curve], labels=labels)]
     if point := deferral.threshold:
-        series.append(Series(name="the threshold", x=[point.coverage], y=[point.accuracy], line=False))
+        series.append(
+            Series(name="the threshold", x=[point.coverage], y=[point.accuracy], sizes=[1], line=False, named=False)
+        )
     if target := deferral.target_accuracy:
         series.append(Series(name="the target", x=[0, 1], y=[target, target], guide=True))
     return Chart(

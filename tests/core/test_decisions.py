@@ -12,6 +12,7 @@ from PIL import Image
 from ncmi_audit import progress
 from ncmi_audit.measures.thresholds import accuracy_threshold, recall_threshold
 from tests.support.commands import blocks, job, refusal, run
+from tests.support.compressing import oversized
 from tests.support.world import STATED, Wrapped, export, trained
 
 
@@ -127,6 +128,12 @@ def test_the_summary_is_fit_for_a_pull_request_and_names_stay_text(world):
     assert {len(row) for row in rows} == {8} and [row[1].strip() for row in rows[2:]] == ["baseline", "pass", "fail"]
     assert "Do not ship worse" in text and "The drop in top-1" in text
     assert not re.search(r"@org|#12|(?<!\\)(<img|\[a|\*x)", text)
+
+
+def test_a_baseline_over_the_size_limit_is_not_recommended(world):
+    small = export(trained(steps=8), "small.onnx")
+    report = run(export(oversized(), "large.onnx"), small, data=world.val, max_size_mb=0.2, **STATED)
+    assert report.json["recommendation"]["model"] == "small"
 
 
 def test_the_manuals_workflow_runs(world, release):
