@@ -14,7 +14,8 @@ TEXT_BYTES = 512 * MIB
 ONNX_BYTES = 2047 * MIB  # protobuf cannot hold more
 CHECKPOINT_BYTES = 16_384 * MIB
 SLICES = 1000
-ARCHIVE_MEMBERS = 2_000_000
+JSON_KEYS = 200
+ARCHIVE_MEMBERS, ARCHIVE_DEPTH = 2_000_000, 50
 EXPANSION, ALWAYS_UNPACKED = 100, 256 * MIB  # an archive may unpack to that many times its size, and this much more
 
 

@@ -169,6 +169,7 @@ class TrainOptions(Options):
     epochs: Positive | None = option("Passes over the training images. [default: by the kind of training]", "N")
     lr: Positive | None = option("The peak learning rate. [default: by the kind of model]", "X")
     optimizer: Literal["sgd", "adamw", "muon"] | None = option("[default: by the kind of model and of training]")
+    sharpness: Weight | None = option("Take sharpness-aware steps of this radius, such as 0.1, at twice the cost.", "X")
     weight_decay: Weight | None = option("Weight decay. [default: by the kind of training]", "X")
     train_batch_size: Annotated[int, Field(ge=2)] | None = option(
         "Images per step, over all processes. [default: 64; 32 for new classes and hardening]", "N"

@@ -132,7 +132,7 @@ class Example(Part):
 
 
 class Suspects(Part):
-    """Images whose label is more likely wrong than the model is. They are scored like any other."""
+    """Images whose label may well be wrong. They are scored like any other."""
 
     count: int
     error_without: Number

@@ -30,7 +30,7 @@ def _noisy_labels(scores: SplitScores) -> Iterator[Finding]:
         yield Finding(
             level="warning",
             title=f"About {suspects.count / scores.samples:.0%} of the labels look wrong",
-            detail=f"For {suspects.count:,} images a slip in labelling is likelier than a mistake by the model. "
+            detail=f"For {suspects.count:,} images a slip in labelling is a likely cause of the disagreement. "
             f"Without them error would be {suspects.error_without:.1%}, not {scores.error:.1%}. Every figure here "
             "includes them.",
             action="Check the suspect labels below and in samples.csv, correct the wrong ones, and audit again.",

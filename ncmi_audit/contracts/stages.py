@@ -53,6 +53,7 @@ class TrainConfig:
     optimizer: Literal["sgd", "adamw", "muon"] = "sgd"
     weight_decay: float = 0.0
     train_batch_norm: bool = True  # else its statistics stay as they are, and dropout is off
+    sharpness: float = 0.0  # ρ: take each gradient this far uphill (SAM, arXiv 2010.01412), at twice the cost
     average_weights: bool = False  # end with the mean of the weights over the run
     pretrained: bool = True  # false for fresh weights, whose outputs say nothing yet
     teacher_temperature: float | None = None  # at which the original teaches, if it is to

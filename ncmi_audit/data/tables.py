@@ -68,6 +68,8 @@ def _json_lines(path: Path) -> Iterator[list[str]]:
         except (ValueError, AttributeError, RecursionError):
             raise AuditError(f"Line {number} of {path} is not a JSON object.", "Give one object a line.") from None
     keys = list(dict.fromkeys(key for record in records for key in record))
+    if len(keys) > limits.JSON_KEYS:
+        raise AuditError(f"{path} is past the limit of {limits.JSON_KEYS:,} different keys.", "Keep the labels alone.")
     yield keys
     yield from ([_cell(record.get(key)) for key in keys] for record in records)
 

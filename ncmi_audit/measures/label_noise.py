@@ -7,12 +7,11 @@ other class. Both are fitted by maximum likelihood, so a model that is often uns
 import math
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
-_TEMPERATURES = torch.logspace(-1, 1, 41).tolist()
+_TEMPERATURES = (0.1, 10.0)  # times a quarter of the usual gap between the two highest logits
 _MOST_NOISE = 0.45
-SUSPECT = 0.45  # a posterior a little under a half gives the best balance of precision and recall
+SUSPECT = 0.3  # below a half, since the fitted temperature explains some slips away
 
 
 def _label_probability(logits: Tensor, labels: Tensor, temperature: float) -> Tensor:
@@ -45,13 +44,13 @@ def _at(temperature: float, logits: Tensor, labels: Tensor, classes: int) -> tup
 
 
 def fit_label_noise(logits: Tensor, labels: Tensor, classes: int) -> LabelNoise:
-    """The likelihood has one peak in the temperature, so a coarse pass and a fine one find it."""
+    """The likelihood has one peak in the temperature, so each pass searches more finely around the last one's best."""
     scale = max(1e-6, float(logits.clamp(min=-1e4).topk(2).values.diff().abs().median())) / 4
-
-    def best(places: range) -> tuple[int, LabelNoise]:
-        fits = {place: _at(scale * _TEMPERATURES[place], logits, labels, classes) for place in places}
-        place = max(fits, key=lambda each: fits[each][0] if math.isfinite(fits[each][0]) else -math.inf)
-        return place, fits[place][1]
-
-    middle, _ = best(range(2, len(_TEMPERATURES), 5))
-    return best(range(max(0, middle - 3), min(len(_TEMPERATURES), middle + 4)))[1]
+    low, high = (math.log(scale * end) for end in _TEMPERATURES)
+    step = (high - low) / 6
+    fits = [_at(math.exp(low + step * place), logits, labels, classes) for place in range(7)]
+    for _ in range(6):
+        step /= 2
+        _, best = max(fits, key=lambda fit: fit[0])
+        fits += [_at(best.temperature * math.exp(sign * step), logits, labels, classes) for sign in (-1, 1)]
+    return max(fits, key=lambda fit: fit[0])[1]

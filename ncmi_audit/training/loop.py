@@ -95,6 +95,25 @@ class _Trainer:
         self.seconds = 0.0  # spent on the steps that are done
         self.history: list[Epoch] = []
 
+    def backward(self, batch_loss: nn.Module, batch: Batch) -> Tensor:
+        loss = batch_loss(batch)
+        self.optimizer.zero_grad()
+        self.scaler.scale(loss).backward()
+        return loss
+
+    @torch.no_grad()
+    def backward_from_uphill(self, batch_loss: nn.Module, batch: Batch) -> None:
+        """Running statistics are put back too, since they must describe the weights that stay."""
+        slopes = {weight: weight.grad for weight in self.weights if weight.grad is not None}
+        length = nn.utils.get_total_norm(list(slopes.values())).clamp(min=1e-12)
+        before = [(tensor, tensor.clone()) for tensor in (*slopes, *self.whole.buffers())]
+        for weight, slope in slopes.items():
+            weight.add_(slope * (self.config.sharpness / length))
+        with torch.enable_grad():
+            self.backward(batch_loss, batch)
+        for tensor, value in before:
+            tensor.copy_(value)
+
     def step(self, batch_loss: nn.Module, batch: Batch) -> Tensor:
         run = self.run
         generator = torch.manual_seed(hash((run.seed, self.done, run.ranks.rank)) % 2**63)  # dropout draws from it too
@@ -106,9 +125,9 @@ class _Trainer:
             batch = transform(batch, self.whole.module, generator)
         for group in self.optimizer.param_groups:
             group["lr"] = self.config.lr * one_cycle(self.done, self.steps)
-        loss = batch_loss(batch)
-        self.optimizer.zero_grad()
-        self.scaler.scale(loss).backward()
+        loss = self.backward(batch_loss, batch)
+        if self.config.sharpness:
+            self.backward_from_uphill(batch_loss, batch)
         self.scaler.unscale_(self.optimizer)
         nn.utils.clip_grad_norm_(self.weights, _CLIP, foreach=True)
         self.scaler.step(self.optimizer)

@@ -36,6 +36,7 @@ def overridden(config: TrainConfig, options: TrainOptions) -> TrainConfig:
         lr=options.lr or config.lr,
         optimizer=options.optimizer or config.optimizer,
         weight_decay=config.weight_decay if options.weight_decay is None else options.weight_decay,
+        sharpness=config.sharpness if options.sharpness is None else options.sharpness,
         batch_size=options.train_batch_size or config.batch_size,
     )
     return replace(config, epochs=options.epochs, steps=None) if options.epochs else config
@@ -161,6 +162,7 @@ class _Session:
             "optimizer": self.config.optimizer,
             "lr": self.config.lr,
             "weight_decay": self.config.weight_decay,
+            "sharpness": self.config.sharpness or None,
             "batch_size": self.config.batch_size,
             "epochs": steps / self.steps_per_epoch,
             "augment": self.augmentations,

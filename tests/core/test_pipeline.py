@@ -27,9 +27,9 @@ def test_the_core_names_no_stage_probe_or_loss_and_holds_none_of_their_options()
     own = (
         set(registry.plugin_fields()) - set(TrainOptions.model_fields) - {"lam", "beta", "target_ncmi"}
     )  # CMICLoss's arguments
-    own -= {"method", "control", "macs", "calibrate"}  # also plain words
+    own -= {"method", "control", "macs", "calibrate", "weights", "bytes", "latency", "target", "student"}  # plain words
     plugins = {name for kind in registry.KINDS for name in registry.installed(kind)} - {"train", "finetune"}
-    plugins -= {"logits", "onnx", "npz", "center"}  # also an output, a library, a suffix and an alignment
+    plugins -= {"logits", "onnx", "npz", "center", "auto"}  # also an output, a library, a suffix and plain words
     pattern = re.compile(
         rf"[\"'`]({'|'.join(plugins)})[\"'`]|\b({'|'.join(own)})\b|--({'|'.join(own).replace('_', '-')})"
     )
@@ -243,6 +243,16 @@ def test_within_a_budget_speed_only_breaks_ties_in_accuracy_and_the_front_has_ea
     rows += [row("small", 50, 9, 0.013), row("outdone", 100, 2, 0.0125)]
     assert most_accurate(rows, 0.01).name == "as true, fast"
     assert [each.name for each in front(rows)] == ["truest", "as true, fast", "fastest", "small"]
+
+
+def test_a_sharpness_aware_step_takes_its_gradient_from_uphill():
+    """For the loss w² at w = 1, the gradient ρ uphill is 2(1 + ρ). Nesterov's first step is 1.9 times the rate."""
+    batch = Batch(torch.ones(2, 1), torch.zeros(2), torch.ones(2, 1))
+    for radius in (0, 0.5):
+        module = nn.Linear(1, 1, bias=False)
+        nn.init.ones_(module.weight)
+        fit(module, lambda _: [batch], SquaredError(), TrainConfig(lr=0.01, steps=1, sharpness=radius), Run())
+        assert module.weight.item() == pytest.approx(1 - 1.9 * 0.01 * 2 * (1 + radius))
 
 
 class SquaredError(nn.Module):

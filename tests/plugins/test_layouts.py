@@ -265,7 +265,12 @@ def test_no_member_leads_outside_its_archive(world, files, suffix, member):
 @pytest.mark.parametrize("suffix", ["zip", "tgz"])
 def test_archives_past_the_limits_or_cut_short(world, files, monkeypatch, suffix):
     archive = pack(f"val.{suffix}", in_classes(files, "") | {"ant/huge.png": bytes(2 * 10**7)})
-    for limit, value in {"ALWAYS_UNPACKED": 0, "ARCHIVE_MEMBERS": 100, "IMAGE_BYTES": 10**6}.items():
+    for limit, value in {
+        "ALWAYS_UNPACKED": 0,
+        "ARCHIVE_MEMBERS": 100,
+        "ARCHIVE_DEPTH": 1,
+        "IMAGE_BYTES": 10**6,
+    }.items():
         with monkeypatch.context() as patch:
             patch.setattr(limits, limit, value)
             assert f"{archive} is past the limit" in refusal("run", world.model, data=archive)

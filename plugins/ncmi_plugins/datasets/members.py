@@ -85,6 +85,10 @@ def members(path: Path) -> Members:
                 raise AuditError(
                     f"{name} in {path} is past the limit of {most} MiB for a file.", "Pack it without that."
                 )
+            if len(member.parts) > limits.ARCHIVE_DEPTH:
+                raise AuditError(
+                    f"{path} is past the limit of {limits.ARCHIVE_DEPTH} nested folders.", "Pack it again."
+                )
             if member in found:
                 raise AuditError(f"{path} holds {name} twice.", "Pack it again.")
             if all(map(visible, member.parts)):

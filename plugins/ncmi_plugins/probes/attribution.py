@@ -55,13 +55,15 @@ class Attribution:
                     level="note", title="There are no heat maps", detail=f"They need gradients, but {reason.cause}."
                 )
             )
-        diffuse = sorted(spread, key=lambda label: -spread[label])[:_CLASSES]
+        # The probes' budget shrinks for a very large input, and heat maps cost more than any other pass.
+        pairs = max(1, len(context.labels) // 2)
+        diffuse = sorted(spread, key=lambda label: -spread[label])[: min(_CLASSES, max(1, pairs // _EACH_END))]
         samples = scored.samples
         for label in diffuse:
             members = np.flatnonzero(scored.labels == label)
             members, ends = (
                 members[np.argsort(samples.distance[members], kind="stable")],
-                min(_EACH_END, len(members) // 2),
+                min(_EACH_END, pairs, len(members) // 2),
             )
             chosen = np.concatenate([members[:ends], members[-ends:]])
             images = unit_pixels(scored.pixels.batch(chosen)).to(device)
