@@ -5,6 +5,7 @@
 
 import argparse
 import importlib
+import importlib.util
 import json
 import os
 import subprocess
@@ -47,10 +48,11 @@ def tests(device, folder):
         "pytest",
         "-q",
         *(["-m", "cuda"] if device == "cuda" else ["-k", "cpu"]),
+        *(["-n", str(max(1, min(8, os.cpu_count() // 2)))] if importlib.util.find_spec("xdist") else []),
         "--continue-on-collection-errors",
         f"--junitxml={folder / 'tests.xml'}",
     ]
-    subprocess.run(line, cwd=ROOT, timeout=270 if device == "cuda" else None)
+    subprocess.run(line, cwd=ROOT, check=False)
     results = {"passed": 0, "failed": {}, "skipped": {}}
     for case in ElementTree.parse(folder / "tests.xml").iter("testcase"):
         if (trouble := next((child for child in case if child.tag in ("failure", "error", "skipped")), None)) is None:
@@ -66,6 +68,7 @@ def tests(device, folder):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("steps", nargs="*", help="only these steps, by their names in the results")
     parser.add_argument("--device", default="cuda", choices=["cuda", "cpu"])
     parser.add_argument("--out", type=Path, default="gpu-check.json")
     options, began = parser.parse_args(), time.monotonic()
@@ -77,10 +80,15 @@ def main():
         from_checkout(Path(scratch))
         steps = {
             "tests": lambda: tests(options.device, Path(scratch)),
+            "training_step": lambda: importlib.import_module("training_speed").measure(options.device),
             "throughput": lambda: importlib.import_module("throughput").measure(options.device),
+            "precision": lambda: importlib.import_module("precision").measure(options.device),
             "cmic_step": lambda: importlib.import_module("steps").measure(options.device),
             "one_pass_speedup": lambda: importlib.import_module("scale").one_pass_speedup(options.device),
         }
+        steps = {name: step for name, step in steps.items() if name in (options.steps or steps)}
+        if "NCMI_AUDIT_TEST_DATA" not in os.environ and steps.pop("precision", None):
+            results["skipped"]["precision"] = "NCMI_AUDIT_TEST_DATA is not set"
         if options.device == "cuda" and not torch.cuda.is_available():
             results["skipped"], steps = dict.fromkeys(steps, "PyTorch finds no GPU"), {}
         elif options.device == "cuda":
@@ -90,7 +98,7 @@ def main():
                 results[name] = step()
             except ModuleNotFoundError as error:
                 results["skipped"][name] = f"the package {error.name} is missing"
-            except Exception as error:  # the other steps still have something to say
+            except (Exception, SystemExit) as error:  # the other steps still have something to say
                 results["failed"][name] = repr(error)
     options.out.write_text(text := json.dumps(results | {"seconds": round(time.monotonic() - began)}, indent=2))
     print(text)

@@ -72,7 +72,14 @@ class Ranks:
 
     def decide(self, choose: Callable[[], T]) -> T:
         """Let the leader choose, so that rounding on different devices cannot split the ranks."""
-        box: list[Any] = [choose() if self.leads else None]
+        return self._from(0, choose() if self.leads else None)
+
+    def gather(self, own: T) -> list[T]:
+        """Every rank's, in order, for every rank."""
+        return [self._from(rank, own) for rank in range(self.count)]
+
+    def _from(self, rank: int, own: Any) -> Any:
+        box = [own]
         if self.count > 1:
-            dist.broadcast_object_list(box, device=torch.device("cpu"))
+            dist.broadcast_object_list(box, rank, device=torch.device("cpu"))
         return box[0]

@@ -175,7 +175,9 @@ class TrainOptions(Options):
         "Images per step, over all processes. [default: 64; 32 for new classes and hardening]", "N"
     )
     augment: Names | None = option("Augmentations. [default: those that suit the data]", "none|shift,zoom,flip")
-    precision: Literal["auto", "fp32", "mixed"] = option("In training; auto is mixed on CUDA.", default="auto")
+    precision: Literal["auto", "fp32", "mixed"] = option(
+        "In training; auto is mixed where the hardware gains.", default="auto"
+    )
 
 
 @dataclass(frozen=True)

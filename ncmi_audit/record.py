@@ -336,6 +336,7 @@ class TrainingRecord(Part):
     settings: dict[str, Any]
     samples: int
     steps: int
+    seconds: Number = None
     monitored: int
     history: list[Epoch]
     triangle_classes: list[str]

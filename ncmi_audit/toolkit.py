@@ -17,7 +17,7 @@ from ncmi_audit.data.splits import (
 )
 from ncmi_audit.data.tables import PathIndex, clean_path, name_key, read_rows, read_text, whole_number
 from ncmi_audit.data.user_code import import_function
-from ncmi_audit.devices import choose_device, cores, out_of_memory
+from ncmi_audit.devices import choose_device, cores, fast_arithmetic, out_of_memory
 from ncmi_audit.jobs.workspace import claim, default_folder, open_workspace
 from ncmi_audit.measures.accumulator import NCMIAccumulator, measure
 from ncmi_audit.measures.calibration import fit_temperature
@@ -43,6 +43,7 @@ __all__ = [
     "cores",
     "default_folder",
     "divergence",
+    "fast_arithmetic",
     "fit_temperature",
     "import_function",
     "measure",

@@ -25,6 +25,9 @@ class Loss(Protocol):
 
     One that aims to spread each class's outputs sets `spreads_outputs = True`. The original then does not hold it
     back as a teacher, and a higher NCMI does not count against the result.
+
+    One that keeps all of its state in parameters and buffers sets `replayable = True`. A GPU then records the step
+    and replays it, without calling `forward` again.
     """
 
     def forward(self, logits: Tensor, labels: Tensor, features: Tensor | None) -> Tensor:

@@ -15,6 +15,7 @@ from ncmi_audit.contracts import Split
 from ncmi_audit.data.images import as_image
 from ncmi_audit.data.likeness import same_picture
 from ncmi_audit.data.pixels import Pixels, UnreadableImage, batched, picture, unit_pixels
+from ncmi_audit.distributed import Ranks
 from ncmi_audit.progress import track
 
 _SIDE = 4
@@ -30,16 +31,19 @@ class Fingerprints:
     thumbnails: np.ndarray
 
 
-def fingerprints(pixels: Pixels) -> Fingerprints:
-    count = len(pixels.split)
-    found = Fingerprints(pixels.split, np.empty(count, np.uint64), np.empty((count, _SIDE**2), np.float32))
-    parts = batched(np.arange(count), 64)
-    batches = track(pixels.stream(parts), "Looking for repeated images", len(parts))
+def fingerprints(pixels: Pixels, ranks: Ranks | None = None) -> Fingerprints:
+    """With `ranks`, each decodes only its own share."""
+    ranks = ranks or Ranks()
+    shard = ranks.shard(len(pixels.split))
+    digests, thumbnails = np.empty(len(shard), np.uint64), np.empty((len(shard), _SIDE**2), np.float32)
+    parts = batched(np.array(shard), 64)
+    batches = track(pixels.decoded(parts), "Looking for repeated images", len(parts))
     for indices, images in zip(parts, batches, strict=True):
+        places = np.subtract(indices, shard.start)
         hashes = b"".join(hashlib.sha256(image.tobytes()).digest()[:8] for image in images.numpy())
-        found.digests[indices] = np.frombuffer(hashes, np.uint64)
-        found.thumbnails[indices] = functional.adaptive_avg_pool2d(unit_pixels(images), _SIDE).mean(1).flatten(1)
-    return found
+        digests[places] = np.frombuffer(hashes, np.uint64)
+        thumbnails[places] = functional.adaptive_avg_pool2d(unit_pixels(images), _SIDE).mean(1).flatten(1)
+    return Fingerprints(pixels.split, np.concatenate(ranks.gather(digests)), np.concatenate(ranks.gather(thumbnails)))
 
 
 def _likely_pairs(audited: Fingerprints, training: Fingerprints) -> list[tuple[int, int, float]]:

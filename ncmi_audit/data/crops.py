@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 
 from ncmi_audit.data.geometry import size_of
-from ncmi_audit.data.pixels import CACHE_BYTES, Pixels, picture
+from ncmi_audit.data.pixels import Pixels, cache_bytes, picture
 
 SMALLEST_AREA = 0.35
 _WIDEST = 4 / 3
@@ -28,25 +28,26 @@ class RandomCrops(Pixels):
         super().__init__(pixels.split, replace(pixels.geometry, resize="stretch"))
         self._seed = seed
         self._pictures: dict[int, Image.Image | np.ndarray] = {}
-        self._room = CACHE_BYTES
+        self._picture_room = cache_bytes()
 
-    def _picture(self, index: int) -> Image.Image | np.ndarray:
-        """Scaled down to what the smallest crop needs, and kept while there is room."""
-        if (whole := self._pictures.get(index)) is not None:
+    def _reduced(self, whole: Image.Image | np.ndarray) -> Image.Image | np.ndarray:
+        """Scaled down to what the smallest crop needs."""
+        side = math.ceil(max(self.geometry.size) / math.sqrt(SMALLEST_AREA))
+        if isinstance(whole, np.ndarray) or (scale := side / min(whole.size)) >= 1:
             return whole
-        whole = picture(self.split, index)
-        if isinstance(whole, np.ndarray):
-            return whole
-        scale = max(self.geometry.size) / math.sqrt(SMALLEST_AREA) / min(whole.size)
-        if scale < 1:
-            whole = whole.resize((round(whole.width * scale), round(whole.height * scale)), Image.Resampling.BICUBIC)
-        if self._room > 0:
-            self._room -= 4 * whole.width * whole.height
-            self._pictures[index] = whole
-        return whole
+        return whole.resize((round(whole.width * scale), round(whole.height * scale)), Image.Resampling.BICUBIC)
 
     def one(self, index: int) -> np.ndarray:
-        whole = self._picture(index % len(self.split))
+        file = index % len(self.split)
+        if (whole := self._pictures.get(file)) is None:
+            whole = self._reduced(picture(self.split, file))
+            if self._picture_room > 0 and isinstance(whole, Image.Image):
+                self._picture_room -= 4 * whole.width * whole.height
+                self._pictures[file] = whole
+        return self.shown(index, whole)
+
+    def shown(self, index: int, whole: Image.Image | np.ndarray) -> np.ndarray:
+        whole = self._reduced(whole)
         height, width = size_of(whole)
         random = np.random.default_rng([self._seed, index])
         area = random.uniform(SMALLEST_AREA, 1) * height * width

@@ -41,6 +41,10 @@ class Geometry:
     crop_offset: str = "nearest"
     border: tuple[int, ...] = (0, 0, 0)  # the colour around a picture that does not fill the input
 
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return (1 if self.grey else 3, *self.size)
+
     def apply(self, picture: Image.Image | np.ndarray) -> np.ndarray:
         """C×H×W pixels: uint8, or float32 in [0, 1] where the source was finer than that."""
         if self.preprocess:

@@ -94,6 +94,11 @@ def decode(raw: bytes | Image.Image, name: str) -> Image.Image | Levels:
     return image if image.mode in ("RGB", "L") else image.convert("RGB")
 
 
+def surely_eight_bit(raw: bytes) -> bool:
+    """From the header alone: a JPEG, a WebP, or a PNG of no more than 8 bits."""
+    return raw[:2] == b"\xff\xd8" or raw[8:12] == b"WEBP" or (raw[1:4] == b"PNG" and raw[24:25] <= b"\x08")
+
+
 def _scale_colour_key(image: Image.Image, bit_depth: int) -> None:
     """Pillow brings a PNG's pixels to 8 bits but can leave its transparent colour at the file's depth."""
     key = image.info["transparency"]

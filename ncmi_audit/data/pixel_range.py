@@ -6,11 +6,10 @@ from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
-from PIL import Image
 
-from ncmi_audit.contracts import Split
+from ncmi_audit.contracts import RawImage, Split
 from ncmi_audit.data.geometry import unscaled
-from ncmi_audit.data.images import BROKEN, Levels
+from ncmi_audit.data.images import BROKEN, Levels, surely_eight_bit
 from ncmi_audit.errors import AuditError
 
 _DEPTHS = (1, 8, 10, 12, 14, 16, 24, 32)
@@ -73,8 +72,11 @@ class PixelRange:
                     self._note(f"The images were read as {depth}-bit", detail)
             return self._depths[integer]
 
-    def _picture(self, split: Split, index: int) -> Image.Image | np.ndarray:
-        picture = unscaled(split.read(index), split.ids[index])
+    def _picture(self, split: Split, index: int) -> RawImage:
+        raw = split.read(index)
+        if isinstance(raw, bytes) and surely_eight_bit(raw):
+            return raw  # for whichever thread or process is free to decode it
+        picture = unscaled(raw, split.ids[index])
         if not isinstance(picture, Levels):
             return picture
         name = f"{split.ids[index]} of {split.source}"

@@ -1,8 +1,10 @@
-"""Batches of decoded images, made by threads."""
+"""Batches of decoded images, made by threads or processes."""
 
+import os
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing, suppress
 from itertools import islice
 
 import numpy as np
@@ -11,14 +13,17 @@ from PIL import Image
 from torch import Tensor
 
 from ncmi_audit.contracts import Split
+from ncmi_audit.data.decoders import Decoders, can_fork
 from ncmi_audit.data.geometry import Geometry, open_picture
 from ncmi_audit.data.images import BROKEN
-from ncmi_audit.devices import cores
+from ncmi_audit.devices import decoding_cores
 from ncmi_audit.errors import AuditError, listing
 from ncmi_audit.progress import track
 
 Indices = Sequence[int] | np.ndarray
-CACHE_BYTES = 2 * 2**30
+_SHARE = 16  # images in one worker's task
+_THREADS_SCALE_TO = 3  # cores
+_WORTH_FORKING = 2000  # images
 _TURN = 4  # batches decoded at a time
 _SMALL = 64 * 64  # such images decode mostly under the interpreter lock, where more threads only quarrel
 
@@ -31,7 +36,7 @@ def _try_picture(split: Split, index: int) -> Image.Image | np.ndarray | None:
 
 
 def unreadable(split: Split) -> list[int]:
-    with ThreadPoolExecutor(cores()) as pool:
+    with ThreadPoolExecutor(decoding_cores()) as pool:
         parts = batched(range(len(split)), 256)
         found = pool.map(lambda part: [i for i in part if _try_picture(split, i) is None], parts)
         return [index for part in track(found, "Checking images", len(parts)) for index in part]
@@ -58,19 +63,31 @@ def batched(indices: Indices, size: int) -> list[Indices]:
     return [indices[start : start + size] for start in range(0, len(indices), size)]
 
 
-def _stacked(images: list[np.ndarray]) -> Tensor:
+def _stacked(images: list[np.ndarray], pinned: bool = False) -> Tensor:
     if len({image.dtype for image in images}) > 1:
         images = [image / np.float32(255) if image.dtype == np.uint8 else image for image in images]
-    return torch.from_numpy(np.stack(images))
+    if not pinned:
+        return torch.from_numpy(np.stack(images))
+    dtype = torch.uint8 if images[0].dtype == np.uint8 else torch.float32
+    shape = (len(images), *images[0].shape)
+    batch = torch.empty(shape, dtype=dtype, pin_memory=True, memory_format=torch.channels_last)
+    np.stack(images, out=batch.numpy())
+    return batch
+
+
+def cache_bytes() -> int:
+    """Enough for a default fine-tune at 224 pixels, if a quarter of this rank's share of the memory is that much."""
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 8 * 2**30
+    return min(4 * 2**30, memory // 4 // int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
 
 
 class Pixels:
     """A split at one geometry. With `keep`, decoded images are kept until they fill `room` bytes."""
 
-    def __init__(self, split: Split, geometry: Geometry, keep: bool = False, room: int = CACHE_BYTES) -> None:
+    def __init__(self, split: Split, geometry: Geometry, keep: bool = False, room: int | None = None) -> None:
         self.split = split
         self.geometry = geometry
-        self._room = room if keep else 0
+        self._room = (cache_bytes() if room is None else room) if keep else 0
         self._kept: dict[int, np.ndarray] = {}
 
     def take(self, indices: np.ndarray) -> "Pixels":
@@ -80,44 +97,88 @@ class Pixels:
         part._room -= sum(pixels.nbytes for pixels in part._kept.values())
         return part
 
+    def shown(self, index: int, whole: Image.Image | np.ndarray) -> np.ndarray:
+        """The pixels for an index, from its file's picture."""
+        return self.geometry.apply(whole)
+
+    def _keep(self, index: int, pixels: np.ndarray) -> np.ndarray:
+        if pixels.nbytes <= self._room:
+            self._room -= pixels.nbytes
+            self._kept[index] = pixels
+        return pixels
+
     def one(self, index: int) -> np.ndarray:
         if (pixels := self._kept.get(index)) is None:
-            pixels = self.geometry.apply(picture(self.split, index))
-            if pixels.nbytes <= self._room:
-                self._room -= pixels.nbytes
-                self._kept[index] = pixels
+            pixels = self._keep(index, self.shown(index, picture(self.split, index)))
         return pixels
 
     def batch(self, indices: Indices, pinned: bool = False) -> Tensor:
-        images = _stacked([self.one(int(index)) for index in indices])
-        return images.pin_memory() if pinned else images
+        return _stacked([self.one(int(index)) for index in indices], pinned)
 
     def stream(self, batches: Iterable[Indices], pinned: bool = False) -> Iterator[Tensor]:
-        """The batches in order. `pinned` says that they are bound for a GPU."""
-        if len(self._kept) == len(self.split):
-            return (self.batch(indices, pinned) for indices in batches)
-        if pinned or self.geometry.size[0] * self.geometry.size[1] <= _SMALL:
-            return self._ahead(batches, pinned)
+        """The batches in order, for a model. `pinned` says that it is on a GPU."""
+        if pinned or len(self._kept) == len(self.split):
+            return self.decoded(batches, pinned)
+        if self.geometry.size[0] * self.geometry.size[1] <= _SMALL:
+            return self._ahead(batches, None, workers=1)
         return self._in_turn(batches)
 
-    def _ahead(self, batches: Iterable[Indices], pinned: bool) -> Iterator[Tensor]:
-        """A bounded number are decoded while the model is busy."""
-        workers = min(cores(), 32) if pinned else 1
+    def decoded(self, batches: Iterable[Indices], pinned: bool = False) -> Iterator[Tensor]:
+        """The batches in order, while no model needs the cores."""
+        workers = decoding_cores()
+        if len(self._kept) == len(self.split):
+            yield from (self.batch(indices, pinned) for indices in batches)
+        elif self._processes_pay(workers):
+            with closing(Decoders(self._from_file, self.geometry.shape, _SHARE, workers)) as decoders:
+                yield from self._ahead(batches, decoders, workers, pinned)
+        else:
+            small = self.geometry.size[0] * self.geometry.size[1] <= _SMALL
+            yield from self._ahead(batches, None, 1 if small else workers, pinned)
+
+    def _processes_pay(self, workers: int) -> bool:
+        if not can_fork() or workers <= _THREADS_SCALE_TO or len(self.split) - len(self._kept) < _WORTH_FORKING:
+            return False
+        with suppress(*BROKEN):
+            return isinstance(self.split.read(0), bytes) and not self.geometry.preprocess
+        return False
+
+    def _from_file(self, index: int, file: bytes) -> np.ndarray:
+        return self.shown(index, open_picture(file, ""))
+
+    def _some(self, indices: list[int], decoders: Decoders | None) -> list[np.ndarray]:
+        done = {}
+        if decoders:
+            with suppress(*BROKEN):  # `one` names the file
+                raws = [
+                    (index, self.split.read(index % len(self.split))) for index in indices if index not in self._kept
+                ]
+                done = decoders([(index, raw) for index, raw in raws if isinstance(raw, bytes)])
+        return [self._keep(index, done[index]) if index in done else self.one(index) for index in indices]
+
+    def _ahead(
+        self, batches: Iterable[Indices], decoders: Decoders | None, workers: int, pinned: bool = False
+    ) -> Iterator[Tensor]:
+        """A bounded number are decoded while the model is busy. All workers share a batch, so the first comes soon."""
         pool = ThreadPoolExecutor(workers)
-        ahead = deque[Future[Tensor]]()
+        ahead = deque[list[Future[list[np.ndarray]]]]()
+
+        def first() -> Tensor:
+            return _stacked([image for part in ahead.popleft() for image in part.result()], pinned)
+
         try:
             for indices in batches:
-                ahead.append(pool.submit(self.batch, indices, pinned))
-                if len(ahead) > workers:
-                    yield ahead.popleft().result()
+                parts = batched(indices, _SHARE) if workers > 1 else [indices]
+                ahead.append([pool.submit(self._some, list(map(int, part)), decoders) for part in parts])
+                if len(ahead) > 1 and sum(map(len, ahead)) >= 3 * workers:
+                    yield first()
             while ahead:
-                yield ahead.popleft().result()
+                yield first()
         finally:
             pool.shutdown(cancel_futures=True)
 
     def _in_turn(self, batches: Iterable[Indices]) -> Iterator[Tensor]:
         """All cores decode, then all run the model. Its threads keep in step, so taking one's core stalls them all."""
-        with ThreadPoolExecutor(min(cores(), 32)) as pool:
+        with ThreadPoolExecutor(decoding_cores()) as pool:
             rest = iter(batches)
             while group := list(islice(rest, _TURN)):
                 images = iter(list(pool.map(self.one, (int(index) for indices in group for index in indices))))
@@ -131,7 +192,7 @@ class LenientPixels(Pixels):
         try:
             return super().one(index)
         except UnreadableImage:
-            return np.zeros((1 if self.geometry.grey else 3, *self.geometry.size), np.uint8)
+            return np.zeros(self.geometry.shape, np.uint8)
 
 
 def unit_pixels(images: Tensor) -> Tensor:

@@ -96,11 +96,11 @@ class Job:
         name = registry.loader_for("models", f"an object of type {type(model).__name__}", accepts)
         return self.plugins.build("models", name).wrap(model, entry, device)
 
-    def open_model(self, entry: ModelEntry, live: object = None) -> Model:
+    def open_model(self, entry: ModelEntry, live: object = None, device: torch.device | None = None) -> Model:
         if live is not None:
             return self.wrap(live, entry, self.device)
         name = registry.loader_for("models", entry.source, lambda loader: loader.accepts(entry.source))
-        model: Model = self.plugins.build("models", name).load(entry.source, entry, self.device)
+        model: Model = self.plugins.build("models", name).load(entry.source, entry, device or self.device)
         self.inputs += [*model.facts.files, *([entry.classes] if isinstance(entry.classes, Path) else [])]
         protect(self.inputs, self.workspace.targets)
         depths = (stated.bit_depth for stated in (entry, *model.facts.stated.values()))
@@ -129,12 +129,12 @@ class Job:
     def splits(self, first: Split | None = None) -> list[Split]:
         return [split for split in (first, *self.images.splits.values(), self.images.train) if split is not None]
 
-    def agreed(self, models: list[Model], resolve: Callable[[], list[Subject]]) -> list[Subject]:
+    def agreed(self, models: list[Model], resolve: Callable[[], list[Subject]], on_cpu: bool = False) -> list[Subject]:
         """The leader resolves the models for all ranks, each of which keeps its own copies of them."""
         blanks = self.ranks.decide(lambda: [replace(subject, model=None) for subject in resolve()])  # type: ignore[arg-type]
         subjects = [replace(s, model=model, name=model_name(s.entry)) for s, model in zip(blanks, models, strict=False)]
         for subject in subjects:
-            if self.settings.device == "cuda" and subject.takes_images and subject.device.type != "cuda":
+            if self.settings.device == "cuda" and not on_cpu and subject.takes_images and subject.device.type != "cuda":
                 raise AuditError(
                     f"CUDA was asked for, but {subject.entry.source} could only run on the CPU: ONNX Runtime cannot "
                     "use the GPU.",
@@ -149,11 +149,12 @@ class Job:
     def load(self, entry: ModelEntry, on: Split | None = None, live: object = None) -> Subject:
         return self.adopt([self.open_model(entry, live)], [entry], on)[0]
 
-    def load_written(self, entry: ModelEntry, parents: list[Subject]) -> Subject:
-        model = self.open_model(entry)
-        return self.agreed([model], lambda: [resolve(model, entry, self.splits(), self.settings, parents, ours=True)])[
-            0
-        ]
+    def load_written(self, entry: ModelEntry, parents: list[Subject], on_cpu: bool) -> Subject:
+        def resolved() -> list[Subject]:
+            return [resolve(model, entry, self.splits(), self.settings, parents, ours=True)]
+
+        model = self.open_model(entry, device=_CPU if on_cpu else None)
+        return self.agreed([model], resolved, on_cpu)[0]
 
 
 def _check_outside_data(outputs: list[Path], settings: Settings) -> None:
@@ -191,7 +192,17 @@ def start(request: Request, plugins: PluginOptions, name: str, has_baseline: boo
         torch.manual_seed(settings.seed)
         try:
             yield Job(
-                request, plugins, device, ranks, workspace, images, SpareImages(images), probes, gates, inputs, findings
+                request,
+                plugins,
+                device,
+                ranks,
+                workspace,
+                images,
+                SpareImages(images, ranks),
+                probes,
+                gates,
+                inputs,
+                findings,
             )
         except UnreadableImage as error:
             raise images.all_unreadable(error) from None

@@ -13,6 +13,7 @@ from ncmi_audit.data.copies import find_copies, fingerprints
 from ncmi_audit.data.geometry import Geometry
 from ncmi_audit.data.pixels import LenientPixels, Pixels
 from ncmi_audit.data.sampling import covering_subset, hold_out, spare_subset
+from ncmi_audit.distributed import Ranks
 from ncmi_audit.errors import AuditError
 from ncmi_audit.jobs.images import Images
 from ncmi_audit.progress import say
@@ -27,8 +28,9 @@ def _held(wanted: int, geometry: Geometry) -> int:
 
 
 class SpareImages:
-    def __init__(self, images: Images) -> None:
+    def __init__(self, images: Images, ranks: Ranks) -> None:
         self._images = images
+        self._ranks = ranks
         self._settings = images.settings
         self._calibration: Split | None = None
         self._selection: Split | None = None
@@ -172,7 +174,7 @@ class SpareImages:
     def _without_copies(self, pixels: Pixels) -> Pixels:
         images = self._images
         is_training = pixels.split is images.train
-        own = fingerprints(pixels)
+        own = fingerprints(pixels, self._ranks if is_training else None)
         repeated = np.zeros(len(pixels.split), bool)
         for name in images.splits if is_training else [images.sign_off]:
             audited, copies = find_copies(fingerprints(images.pixels(name, pixels.geometry)), own)

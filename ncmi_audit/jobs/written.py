@@ -64,6 +64,7 @@ class Files:
     def __init__(self, job: Job, steps: list[Step], model: Subject) -> None:
         self._job = job
         self._given = model
+        self._compresses = any(step.stage.compresses for step in steps)
         output = job.settings.output
         suffixes = _suffixes(job, steps, model)
         if output and output.suffix not in suffixes:
@@ -114,7 +115,9 @@ class Files:
             arch=None if exported else given.arch,
             output_name=None if exported else given.output_name,
         )
-        return self._job.load_written(entry, [original] if original else [])
+        # A compressed graph was chosen and timed on the CPU. CUDA would only imitate its integer kernels.
+        on_cpu = self._compresses and role == "result"
+        return self._job.load_written(entry, [original] if original else [], on_cpu)
 
     def in_memory(self, candidate: Candidate) -> Any:
         """The result for a caller in Python: a module of their own class where there is one, else the ONNX graph."""

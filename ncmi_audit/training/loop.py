@@ -3,24 +3,28 @@
 import math
 import time
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
-from itertools import takewhile
+from itertools import islice, takewhile
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.swa_utils import update_bn
 
 from ncmi_audit.contracts import Batch, TrainConfig
+from ncmi_audit.devices import fast_arithmetic
 from ncmi_audit.distributed import Ranks
 from ncmi_audit.errors import Diverged
 from ncmi_audit.progress import say, track
 from ncmi_audit.record import Epoch
 from ncmi_audit.training.checkpoint import Checkpoint
-from ncmi_audit.training.muon import Muon
+from ncmi_audit.training.replay import CudaRecorder, Replay
+from ncmi_audit.training.update import BatchLoss, MixedPrecision, Update
 
 _CHECK_EVERY = 20  # steps; reading the loss makes the host wait for the device
 _SAVE_EVERY = 60.0  # seconds
-_CLIP = 5.0
+_STATISTICS_STEPS = 50
 _WARM_UP = 0.15
 _PROGRESS = ("done", "steps", "seconds")
 
@@ -38,6 +42,7 @@ class Run:
     ranks: Ranks = field(default_factory=Ranks)
     checkpoint: Checkpoint | None = None
     resume: bool = False
+    replayable: bool = False  # the objective keeps all of its state in tensors
     observe: Callable[[int, list[Epoch]], Epoch] | None = None  # from the step and the history so far
     observe_every: int = 1
 
@@ -57,108 +62,71 @@ def diverged(symptom: str, step: int, config: TrainConfig) -> Diverged:
     )
 
 
-def _optimizer(weights: list[Tensor], config: TrainConfig) -> torch.optim.Optimizer:
-    if config.optimizer == "muon":
-        return Muon(weights, config.lr, config.weight_decay)
-    if config.optimizer == "adamw":
-        return torch.optim.AdamW(weights, config.lr, weight_decay=config.weight_decay, fused=True)
-    return torch.optim.SGD(weights, config.lr, 0.9, nesterov=True, weight_decay=config.weight_decay, foreach=True)
-
-
-class _BatchLoss(nn.Module):
-    """The network and its objective as one module, which is what DDP wraps."""
-
-    def __init__(self, module: nn.Module, objective: nn.Module, autocast: torch.dtype | None) -> None:
-        super().__init__()
-        self.module = module
-        self.objective = objective
-        self.autocast = autocast
-
-    def forward(self, batch: Batch) -> Tensor:
-        with torch.autocast(batch.images.device.type, self.autocast, enabled=self.autocast is not None):
-            logits = self.module(batch.images)
-        return self.objective(logits, batch)
-
-
 class _Trainer:
     def __init__(self, module: nn.Module, objective: nn.Module, config: TrainConfig, run: Run) -> None:
         assert config.steps, "the caller turns epochs into steps"
         self.config = config
         self.steps = config.steps
         self.run = run
-        self.whole = _BatchLoss(module, objective, run.autocast).to(run.device)
-        self.weights: list[Tensor] = [weight for weight in self.whole.parameters() if weight.requires_grad]
-        self.optimizer = _optimizer(self.weights, config)
-        self.scaler = torch.amp.GradScaler(run.device.type, enabled=run.autocast == torch.float16)
-        self.average = [weight.detach().clone() for weight in self.weights] if config.average_weights else []
+        self.network = MixedPrecision(module, run.autocast) if run.autocast else module
+        self.whole = BatchLoss(self.network, objective).to(run.device)
+        self.scale_loss = run.autocast == torch.float16
+        self.update = Update(self.whole, config, run.device, self.scale_loss)
+        self.average = [weight.detach().clone() for weight in self.update.weights] if config.average_weights else []
         self.done = 0
         self.seconds = 0.0  # spent on the steps that are done
         self.history: list[Epoch] = []
 
-    def backward(self, batch_loss: nn.Module, batch: Batch) -> Tensor:
-        loss = batch_loss(batch)
-        self.optimizer.zero_grad()
-        self.scaler.scale(loss).backward()
+    def enter_training_mode(self) -> None:
+        self.whole.train()
+        self.network.train(self.config.train_batch_norm)
+
+    def prepared(self, batch: Batch, step: int) -> Batch:
+        run = self.run
+        seed = hash((run.seed, step, run.ranks.rank)) % 2**63
+        generator = torch.default_generator.manual_seed(seed)  # dropout draws from the device's own
+        if run.device.type == "cuda":
+            torch.cuda.manual_seed(seed)
+        images = batch.images.to(run.device, non_blocking=True)
+        batch = Batch(images, batch.labels.to(run.device, non_blocking=True), images)
+        for transform in self.config.transforms:
+            batch = transform(batch, self.network, generator)
+        return batch
+
+    def step(self, update: Callable[[Batch], Tensor], batch: Batch) -> Tensor:
+        self.update.rate.fill_(self.config.lr * one_cycle(self.done, self.steps))
+        loss = update(self.prepared(batch, self.done))
+        self.done += 1
+        if self.average:
+            with torch.no_grad():  # later steps count for more
+                torch._foreach_lerp_(self.average, self.update.weights, 2 / (self.done + 1))
         return loss
 
     @torch.no_grad()
-    def backward_from_uphill(self, batch_loss: nn.Module, batch: Batch) -> None:
-        """Running statistics are put back too, since they must describe the weights that stay."""
-        slopes = {weight: weight.grad for weight in self.weights if weight.grad is not None}
-        length = nn.utils.get_total_norm(list(slopes.values())).clamp(min=1e-12)
-        before = [(tensor, tensor.clone()) for tensor in (*slopes, *self.whole.buffers())]
-        for weight, slope in slopes.items():
-            weight.add_(slope * (self.config.sharpness / length))
-        with torch.enable_grad():
-            self.backward(batch_loss, batch)
-        for tensor, value in before:
-            tensor.copy_(value)
-
-    def step(self, batch_loss: nn.Module, batch: Batch) -> Tensor:
-        run = self.run
-        generator = torch.manual_seed(hash((run.seed, self.done, run.ranks.rank)) % 2**63)  # dropout draws from it too
-        images = batch.images.to(run.device, non_blocking=True)
-        batch = Batch(images, batch.labels.to(run.device, non_blocking=True), images)
-        self.whole.train()
-        self.whole.module.train(self.config.train_batch_norm)
-        for transform in self.config.transforms:
-            batch = transform(batch, self.whole.module, generator)
-        for group in self.optimizer.param_groups:
-            group["lr"] = self.config.lr * one_cycle(self.done, self.steps)
-        loss = self.backward(batch_loss, batch)
-        if self.config.sharpness:
-            self.backward_from_uphill(batch_loss, batch)
-        self.scaler.unscale_(self.optimizer)
-        nn.utils.clip_grad_norm_(self.weights, _CLIP, foreach=True)
-        self.scaler.step(self.optimizer)
-        self.scaler.update()
-        self.done += 1
-        if self.average:
-            with torch.no_grad():
-                torch._foreach_lerp_(self.average, self.weights, 2 / (self.done + 1))  # later steps count for more
-        return loss.detach()
-
-    @torch.no_grad()
-    def finish_weights(self) -> None:
-        for weight, mean in zip(self.weights, self.average, strict=False):
+    def finish_weights(self, batches: Batches) -> None:
+        for weight, mean in zip(self.update.weights, self.average, strict=False):
             weight.copy_(mean)
+        if self.average and self.config.train_batch_norm:  # its statistics describe the last weights, not the mean
+            first = islice(batches(0), _STATISTICS_STEPS)
+            update_bn((self.prepared(batch, step).images for step, batch in enumerate(first)), self.network)
         if self.run.ranks.count > 1:  # each rank's batch-norm statistics have seen one batch of its own
-            for buffer in self.whole.module.buffers():
+            for buffer in self.network.buffers():
                 torch.distributed.broadcast(buffer, 0)
 
     def observe(self) -> None:
         if self.run.observe:
             self.history.append(self.run.observe(self.done, self.history))
+        self.enter_training_mode()
 
     def save(self) -> None:
         if self.run.checkpoint and self.run.ranks.leads:
-            state = {name: getattr(self, name).state_dict() for name in ("whole", "optimizer", "scaler")}
+            state = {name: getattr(self, name).state_dict() for name in ("whole", "update")}
             history = [epoch.model_dump() for epoch in self.history]
             state |= {name: getattr(self, name) for name in _PROGRESS}
             self.run.checkpoint.save(state | {"average": self.average, "history": history})
 
     def restore(self, state: dict[str, Any]) -> None:
-        for name in ("whole", "optimizer", "scaler"):
+        for name in ("whole", "update"):
             getattr(self, name).load_state_dict(state[name])
         self.average = [weight.to(self.run.device) for weight in state["average"]]
         for name in _PROGRESS:
@@ -173,20 +141,27 @@ class _Trainer:
             affordable = int(self.done * self.config.seconds / spent)
             self.steps = min(self.config.steps, max(self.done + 1, affordable))
 
+    def fastest_update(self) -> Callable[[Batch], Tensor]:
+        run = self.run
+        if run.ranks.count > 1:
+            self.update.batch_loss = nn.parallel.DistributedDataParallel(self.whole, find_unused_parameters=True)
+        elif run.device.type == "cuda" and run.replayable and not self.scale_loss:
+            return Replay(self.update, self.update.state, CudaRecorder())
+        return self.update
+
     def train(self, batches: Batches) -> None:
-        batch_loss: nn.Module = self.whole
-        if self.run.ranks.count > 1:
-            batch_loss = nn.parallel.DistributedDataParallel(batch_loss, find_unused_parameters=True)
+        update = self.fastest_update()
+        self.enter_training_mode()
         saved = time.monotonic()
         began = saved - self.seconds
         remaining = takewhile(lambda _: self.done < self.steps, batches(self.done))
         for batch in track(remaining, f"Training {self.run.name}", self.steps - self.done):
-            loss = self.step(batch_loss, batch)
+            loss = self.step(update, batch)
             self.keep_time(time.monotonic() - began)
-            if self.done % _CHECK_EVERY == 0 and not self.scaler.is_enabled() and not loss.isfinite():
+            if self.done % _CHECK_EVERY == 0 and not self.scale_loss and not loss.isfinite():
                 raise diverged("the loss is no longer finite", self.done, self.config)
             if self.done == self.steps:
-                self.finish_weights()
+                self.finish_weights(batches)
             due = self.done == self.steps or self.done % self.run.observe_every == 0
             if due:
                 self.observe()
@@ -206,6 +181,7 @@ def fit(module: nn.Module, batches: Batches, objective: nn.Module, config: Train
         trainer.restore(state)
     else:
         trainer.observe()
-    trainer.train(batches)
+    with fast_arithmetic(run.device) if run.autocast else nullcontext():
+        trainer.train(batches)
     trainer.whole.eval().cpu()
     return trainer.history

@@ -31,19 +31,20 @@ def _suits(weight: Tensor) -> bool:
 class Muon(torch.optim.AdamW):
     """Biases, depthwise filters and very large layers are left to AdamW. The same rate suits both."""
 
-    def __init__(self, weights: list[Tensor], lr: float, weight_decay: float) -> None:
+    def __init__(self, weights: list[Tensor], lr: Tensor, **options: Any) -> None:
         groups = [{"params": list(filter(_suits, weights))}, {"params": [w for w in weights if not _suits(w)]}]
-        super().__init__(groups, lr, weight_decay=weight_decay, foreach=True)
+        super().__init__(groups, lr, **options)
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         group = self.param_groups[0]
+        rate = group["lr"]
         for weight in (weight for weight in group["params"] if weight.grad is not None):
-            # AdamW expects a step count in every state that it loads.
-            state = self.state.setdefault(weight, {"step": torch.zeros(()), "momentum": torch.zeros_like(weight)})
+            if not (state := self.state[weight]):  # AdamW expects a step count in every state that it loads
+                state |= {"step": torch.zeros_like(rate), "momentum": torch.zeros_like(weight)}
             state["momentum"].lerp_(weight.grad, 1 - _MOMENTUM)
             update = orthogonalised(weight.grad.lerp(state["momentum"], _MOMENTUM).flatten(1))
-            weight.mul_(1 - group["lr"] * group["weight_decay"])
-            weight.sub_(update.reshape(weight.shape), alpha=group["lr"] * 0.2 * max(update.shape) ** 0.5)
+            update = update.reshape(weight.shape) * (0.2 * max(update.shape) ** 0.5)
+            weight.addcmul_(update.add_(weight, alpha=group["weight_decay"]), rate, value=-1)
             weight.grad = None
         super().step()

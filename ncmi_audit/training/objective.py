@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from ncmi_audit.contracts import Batch
 from ncmi_audit.data.pixels import unit_pixels
+from ncmi_audit.devices import autocast
 from ncmi_audit.measures.divergence import divergence
 from ncmi_audit.subject.subject import Subject
 
@@ -60,15 +61,26 @@ class Classifier(nn.Module):
 
 
 @dataclass
+class TaughtBatch(Batch):
+    taught: Tensor  # the teacher's logits
+
+
+@dataclass
 class Distillation:
     teacher: Teacher
     temperature: float
     weight: float
     teacher_only: bool
 
+    def teach(self, dtype: torch.dtype | None, batch: Batch, *_: object) -> TaughtBatch:
+        """The last transform: a teacher may run in another runtime, which no recorded step could hold."""
+        with autocast(self.teacher.subject.device, dtype):
+            taught = self.teacher(batch.clean)
+        return TaughtBatch(batch.images, batch.labels, batch.clean, taught.to(batch.images.device))
+
     def __call__(self, logits: Tensor, batch: Batch) -> Tensor:
-        taught = self.teacher(batch.clean).to(logits.device)
-        return self.weight * distillation(logits, taught, self.temperature, self.teacher_only)
+        assert isinstance(batch, TaughtBatch)
+        return self.weight * distillation(logits, batch.taught, self.temperature, self.teacher_only)
 
 
 class Objective(nn.Module):

@@ -1,9 +1,10 @@
 """From a subject, its training images and a stage's wishes to one call of `fit`, and the record of it."""
 
 import math
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -13,7 +14,9 @@ from ncmi_audit import registry
 from ncmi_audit.contracts import Batch, LossContext, TrainConfig
 from ncmi_audit.data.crops import RandomCrops, larger_than_input
 from ncmi_audit.data.pixels import Pixels, batched
+from ncmi_audit.data.resident import resident
 from ncmi_audit.data.sampling import balanced_subset
+from ncmi_audit.devices import has_bfloat16
 from ncmi_audit.errors import AuditError
 from ncmi_audit.options import Options, TrainOptions
 from ncmi_audit.record import Epoch, TrainingRecord
@@ -43,10 +46,13 @@ def overridden(config: TrainConfig, options: TrainOptions) -> TrainConfig:
 
 
 def autocast_for(precision: str, device: torch.device) -> torch.dtype | None:
-    if precision == "fp32" or (precision == "auto" and device.type != "cuda"):
+    if precision == "fp32":
         return None
-    half_only = device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.float16 if half_only else torch.bfloat16
+    if has_bfloat16(device):
+        return torch.bfloat16
+    if device.type == "cuda":
+        return torch.float16
+    return torch.bfloat16 if precision == "mixed" else None
 
 
 @dataclass
@@ -124,11 +130,25 @@ class _Session:
                 order = np.random.default_rng([run.seed, epoch]).permutation(len(self.labels))
             yield order[place * size : (place + 1) * size][run.ranks.rank :: run.ranks.count]
 
+    @cached_property
+    def _resident(self) -> Tensor | None:
+        run = self.task.run
+        seen = self.steps * self.config.batch_size
+        if self.crops or run.device.type != "cuda" or 2 * seen < len(self.labels):
+            return None
+        room = torch.cuda.mem_get_info(run.device)[0] // 4
+        return resident(self.task.pixels, run.device, room, run.ranks)
+
     def batches(self, first: int) -> Iterator[Batch]:
         draws = self._indices(first)
         if self.crops:
             draws = (indices + step * len(self.labels) for step, indices in enumerate(draws, first))
-        stream = (self.crops or self.task.pixels).stream(draws, pinned=self.task.run.device.type == "cuda")
+        if (table := self._resident) is not None:
+            stream: Iterator[Tensor] = (
+                table[torch.from_numpy(part).to(table.device, non_blocking=True)] for part in draws
+            )
+        else:
+            stream = (self.crops or self.task.pixels).stream(draws, pinned=self.task.run.device.type == "cuda")
         for indices, images in zip(self._indices(first), stream, strict=True):
             yield Batch(images, torch.from_numpy(self.labels[indices]), images)
 
@@ -154,7 +174,7 @@ class _Session:
             raise diverged(symptom, step, self.config)
         return epoch
 
-    def record(self, history: list[Epoch]) -> TrainingRecord:
+    def record(self, history: list[Epoch], seconds: float) -> TrainingRecord:
         task = self.task
         teaching = task.distillation
         steps = round(history[-1].epoch * self.steps_per_epoch)  # fewer than planned, if time ran out
@@ -176,6 +196,7 @@ class _Session:
             settings=settings,
             samples=len(self.labels),
             steps=steps,
+            seconds=seconds,
             monitored=len(self.monitor.labels),
             history=history,
             triangle_classes=[task.student.output_names[label] for label in self.monitor.corners],
@@ -189,6 +210,10 @@ def train(network: nn.Module, head: nn.Linear | None, task: TrainingTask) -> Tra
     session = _Session(network, head, task)
     features = partial(getattr, session.classifier, "features")
     objective = Objective(session.loss, features, [task.distillation] if task.distillation else [])
-    config = replace(session.config, transforms=[session.augment, *session.config.transforms])
-    run = replace(task.run, observe=session.observe, observe_every=session.observe_every())
-    return session.record(fit(session.classifier, session.batches, objective, config, run))
+    teaching = [partial(task.distillation.teach, task.run.autocast)] if task.distillation else []
+    config = replace(session.config, transforms=[session.augment, *session.config.transforms, *teaching])
+    replayable = session.loss is None or getattr(session.loss, "replayable", False)
+    run = replace(task.run, observe=session.observe, observe_every=session.observe_every(), replayable=replayable)
+    began = time.perf_counter()
+    history = fit(session.classifier, session.batches, objective, config, run)
+    return session.record(history, time.perf_counter() - began)

@@ -261,3 +261,13 @@ def test_resume_starts_again_from_a_damaged_checkpoint(world, interrupted):
     (checkpoint,) = Path(".checkpoints").iterdir()
     checkpoint.write_bytes(checkpoint.read_bytes()[:1000])
     assert "is damaged" in job("finetune", world.model, resume=True, **interrupted).output
+
+
+def test_mixed_precision_follows_float32_even_within_the_callers_autocast(world, device):
+    """A cast of the weights that outlives its step would leave only batch norm learning."""
+    flags = {"arch": "small-cnn", "size": 8, "data": world.root, "epochs": 3, "augment": "none", "device": device}
+    exact = job("train", precision="fp32", **flags)
+    with torch.autocast(device):
+        mixed = job("train", precision="mixed", **flags)
+    assert mixed.json["training"][0]["settings"]["precision"] == "bfloat16"
+    assert mixed.scores["cross_entropy"] == pytest.approx(exact.scores["cross_entropy"], rel=0.15)

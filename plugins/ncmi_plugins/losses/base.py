@@ -10,6 +10,7 @@ from ncmi_audit.errors import AuditError, listing
 
 class BuiltInLoss(nn.Module):
     defaults: ClassVar[dict[str, float]] = {}
+    replayable = True
 
     def __init__(self, context: LossContext) -> None:
         super().__init__()

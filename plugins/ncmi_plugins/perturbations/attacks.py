@@ -7,6 +7,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from ncmi_audit.toolkit import fast_arithmetic
+
 Network = Callable[[Tensor], Tensor]
 
 
@@ -22,7 +24,7 @@ def margin(logits: Tensor, labels: Tensor) -> Tensor:
 
 def ascent(network: Network, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Each image's margin, the sign of its gradient, and whether it is misclassified."""
-    with torch.enable_grad():
+    with torch.enable_grad(), fast_arithmetic(images.device):
         logits = network(images := images.detach().requires_grad_())
         margins = margin(logits, labels)
         gradient = torch.autograd.grad(margins.sum(), images, allow_unused=True)[0] if margins.requires_grad else None
