@@ -19,7 +19,7 @@ from ncmi_audit.errors import Diverged
 from ncmi_audit.progress import say, track
 from ncmi_audit.record import Epoch
 from ncmi_audit.training.checkpoint import Checkpoint
-from ncmi_audit.training.replay import CudaRecorder, Replay
+from ncmi_audit.training.replay import CudaRecorder, Replay, recordable
 from ncmi_audit.training.update import BatchLoss, MixedPrecision, Update
 
 _CHECK_EVERY = 20  # steps; reading the loss makes the host wait for the device
@@ -181,7 +181,7 @@ def fit(module: nn.Module, batches: Batches, objective: nn.Module, config: Train
         trainer.restore(state)
     else:
         trainer.observe()
-    with fast_arithmetic(run.device) if run.autocast else nullcontext():
+    with recordable(run.device), fast_arithmetic(run.device) if run.autocast else nullcontext():
         trainer.train(batches)
     trainer.whole.eval().cpu()
     return trainer.history

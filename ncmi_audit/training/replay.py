@@ -14,7 +14,6 @@ from ncmi_audit.contracts import Batch
 from ncmi_audit.errors import brief
 from ncmi_audit.progress import say
 
-Update = Callable[[Batch], Tensor]
 _REHEARSALS = 3  # in which the optimiser makes its state and cuDNN picks its kernels
 _CHECKS = 2
 _TOLERANCE = 0.2  # of a step's length, since kernels add in no fixed order
@@ -28,19 +27,22 @@ def _flat(tensors: Sequence[Tensor]) -> Tensor:
     return torch.cat([tensor.detach().flatten().float() for tensor in tensors])
 
 
-class CudaRecorder:
-    """The eager steps share the recording's stream, since autograd ties each weight's gradient to one."""
-
-    def __init__(self) -> None:
-        self._stream = torch.cuda.Stream()
-
-    @contextmanager
-    def eagerly(self) -> Iterator[None]:
-        self._stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._stream):
+@contextmanager
+def recordable(device: torch.device) -> Iterator[None]:
+    """A stream for the whole run: the default one cannot be recorded, and autograd ties each weight to one."""
+    if device.type != "cuda":
+        yield
+        return
+    stream, default = torch.cuda.Stream(device), torch.cuda.current_stream(device)
+    stream.wait_stream(default)
+    try:
+        with torch.cuda.stream(stream):
             yield
-        torch.cuda.current_stream().wait_stream(self._stream)
+    finally:
+        stream.synchronize()
 
+
+class CudaRecorder:
     @contextmanager
     def noting_waits(self) -> Iterator[list[warnings.WarningMessage]]:
         """To wait for the GPU during a recording would leave CUDA's own state broken, so it is looked for first."""
@@ -60,7 +62,7 @@ class CudaRecorder:
 
     def record(self, work: Callable[[], Tensor]) -> Callable[[], Tensor]:
         graph = torch.cuda.CUDAGraph()
-        with self.eagerly(), torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"):
+        with torch.cuda.graph(graph, stream=torch.cuda.current_stream(), capture_error_mode="thread_local"):
             result = work()
 
         def replay() -> Tensor:
@@ -76,7 +78,9 @@ class Replay:
     `state` lists, in groups of like size, every tensor that a step changes.
     """
 
-    def __init__(self, update: Update, state: Callable[[], list[list[Tensor]]], recorder: CudaRecorder) -> None:
+    def __init__(
+        self, update: Callable[[Batch], Tensor], state: Callable[[], list[list[Tensor]]], recorder: CudaRecorder
+    ) -> None:
         self.replaying = False
         self._update = update
         self._state = state
@@ -90,17 +94,13 @@ class Replay:
         if self.replaying and self._fits(batch):
             return self._replayed(batch)
         if self._given_up or self.replaying or self._steps < _REHEARSALS:
-            return self._eager(batch)
+            return self._update(batch)
         return self._last_rehearsal(batch) if self._steps == _REHEARSALS else self._checked(batch)
 
     def _give_up(self, reason: str) -> None:
         self._given_up = True
         self._recording = None  # which frees its memory
         say(f"Training goes on without a CUDA graph, and so more slowly: {reason}.")
-
-    def _eager(self, batch: Batch) -> Tensor:
-        with self._recorder.eagerly():
-            return self._update(batch)
 
     def _fits(self, batch: Batch) -> bool:
         pairs = zip(vars(batch).values(), vars(self._inputs).values(), strict=True)
@@ -115,7 +115,7 @@ class Replay:
     def _last_rehearsal(self, batch: Batch) -> Tensor:
         before = _host_randomness()
         with self._recorder.noting_waits() as waits:
-            loss = self._eager(batch)
+            loss = self._update(batch)
         if waits:
             self._give_up("the step reads values back from the GPU")
         elif _host_randomness() != before:
@@ -131,7 +131,7 @@ class Replay:
     def _checked(self, batch: Batch) -> Tensor:
         """The same step both ways from the same state. The eager one stands."""
         if not self._fits(batch):
-            return self._eager(batch)
+            return self._update(batch)
         groups = [group for group in self._state() if group]
         before = [[tensor.detach().clone() for tensor in group] for group in groups]
         rewind = self._recorder.same_draws()
@@ -141,7 +141,7 @@ class Replay:
             for tensor, value in zip(group, values, strict=True):
                 tensor.detach().copy_(value)
         rewind()
-        loss = self._eager(batch)
+        loss = self._update(batch)
         if not all(
             (found - _flat(group)).norm() <= _TOLERANCE * (_flat(values) - _flat(group)).norm()
             for found, group, values in zip(replayed, groups, before, strict=True)

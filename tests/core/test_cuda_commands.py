@@ -51,9 +51,8 @@ def test_a_model_made_on_the_gpu_is_as_good_and_scores_the_same_on_the_cpu(world
     assert cuda.scores["error"] == pytest.approx(cpu.scores["error"], abs=0.08)
     written = cuda.model["files"][0]["path"]
     again, there = (run(written, data=world.val, device=device) for device in ("cpu", "auto"))
-    assert {(row["file"], row["predicted"]) for row in cuda.rows} <= {
-        (row["file"], row["predicted"]) for row in again.rows
-    }
+    signed_off, scored_again = ({row["file"]: row["predicted"] for row in each.rows} for each in (cuda, again))
+    assert signed_off.items() <= scored_again.items()  # the result's rows come last
     there.matches(again.scores, 0.03 if "compress" in command else 1e-3)
 
 

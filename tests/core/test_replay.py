@@ -29,9 +29,6 @@ class StandIn:
     def __init__(self, objective):
         self.objective = objective
 
-    def eagerly(self):
-        return nullcontext()
-
     def noting_waits(self):
         return nullcontext([])
 

@@ -9,6 +9,7 @@ import pytest
 import torch
 from onnx import helper, numpy_helper
 
+from ncmi_audit.devices import exact_arithmetic
 from ncmi_plugins.onnx_graph import surgery
 from ncmi_plugins.onnx_graph.executor import bind, executor_for
 from ncmi_plugins.onnx_graph.operators import OPERATORS
@@ -106,6 +107,7 @@ def test_older_forms_agree_with_onnx_runtime(operator, opset, constants, attribu
 
 @pytest.mark.parametrize("dynamo", [False, True], ids=["traced", "dynamo"])
 @pytest.mark.parametrize("family", FAMILIES)
+@exact_arithmetic()
 def test_families_match_the_runtimes_outputs_and_the_sources_gradients(family, dynamo, device):
     network, inputs = build(family), torch.randn(3, 3, 64, 64, requires_grad=True)
     with warnings.catch_warnings(action="ignore"):
@@ -116,7 +118,7 @@ def test_families_match_the_runtimes_outputs_and_the_sources_gradients(family, d
         runner(inputs.detach()),
         (torch.autograd.grad(z[:, 1].sum(), inputs)[0] for z in (scores, network(inputs))),
     )
-    slack = 30 if device == "cuda" else 1  # TF32
+    slack = 10 if device == "cuda" else 1  # cuDNN takes other roads to a convolution
     assert (scores - expected).norm() <= 1e-4 * slack * expected.norm()
     assert source.norm() > 0 and (found - source).norm() <= 5e-3 * slack * source.norm()
 

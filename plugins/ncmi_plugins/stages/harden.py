@@ -24,7 +24,7 @@ _DISTIL_WEIGHT = 4.0
 _HARDENING = TrainConfig(
     lr=2.5e-4, steps=4800, batch_size=32, optimizer="muon", train_batch_norm=False, teacher_temperature=2
 )
-_AGAINST_ATTACK_ALONE = replace(_HARDENING, lr=3e-4, steps=2400)
+_AGAINST_ATTACK_ALONE = replace(_HARDENING, lr=3e-4, steps=3600)
 
 
 def _groups(images: Tensor, start: float, stop: float, count: int) -> list[Tensor]:
