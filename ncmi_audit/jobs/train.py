@@ -101,7 +101,7 @@ def train_module(
     if options.loss != step.loss:  # such as a control's
         declared = registry.options("losses", options.loss) if options.loss else None
         loss_options = declared() if declared else None
-    autocast = autocast_for(options.precision, job.device)
+    autocast = autocast_for(options.precision, job.device, module)
     run = Run(name, job.settings.seed, job.device, autocast, job.ranks, resume=job.settings.resume)
     task = TrainingTask(student, pixels, config, options, loss_options, distillation, run)
     run.checkpoint = _checkpoint(job, module, task)

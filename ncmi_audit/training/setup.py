@@ -45,14 +45,14 @@ def overridden(config: TrainConfig, options: TrainOptions) -> TrainConfig:
     return replace(config, epochs=options.epochs, steps=None) if options.epochs else config
 
 
-def autocast_for(precision: str, device: torch.device) -> torch.dtype | None:
+def autocast_for(precision: str, device: torch.device, network: nn.Module) -> torch.dtype | None:
     if precision == "fp32":
         return None
-    if has_bfloat16(device):
-        return torch.bfloat16
     if device.type == "cuda":
-        return torch.float16
-    return torch.bfloat16 if precision == "mixed" else None
+        return torch.bfloat16 if has_bfloat16(device) else torch.float16
+    # A CPU trains depthwise convolutions at half the speed in bfloat16.
+    depthwise = any(isinstance(layer, nn.Conv2d) and layer.groups > 1 for layer in network.modules())
+    return torch.bfloat16 if precision == "mixed" or (has_bfloat16(device) and not depthwise) else None
 
 
 @dataclass

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 
-from ncmi_audit.jobs import sign_off
+from ncmi_audit.jobs import publish
 from ncmi_audit.subject.subject import Subject
 from ncmi_plugins.models.torch_model import TorchModel
 from tests.support.commands import invoke, process, refusal, run
@@ -74,7 +74,7 @@ def test_a_limit_is_seeded_and_keeps_each_class_share(world):
 def test_the_default_folder_is_named_for_the_model_and_never_reused(world):
     first, second = (run(world.model, data=world.val, out=None, **STATED).folder for _ in range(2))
     assert first != second and first.parent == Path("reports") and first.name.startswith("model-")
-    assert sorted(path.name for path in first.iterdir()) == ["audit.json", "report.html", "samples.csv"]
+    assert sorted(path.name for path in first.iterdir()) == ["audit.json", "report.html", "samples.csv", "summary.md"]
 
 
 def test_help_prints_on_a_console_with_no_greek():
@@ -148,7 +148,7 @@ def test_an_interrupted_or_full_disk_run_keeps_the_earlier_report(world, monkeyp
     def fail(_):
         raise trouble
 
-    monkeypatch.setattr(sign_off, "render", fail)
+    monkeypatch.setattr(publish, "render", fail)
     for out in ("out", "new/deep"):
         assert (
             invoke("run", world.model, data=world.val, out=out, limit=30, probes="none", **STATED).exit_code == status
