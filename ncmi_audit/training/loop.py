@@ -20,11 +20,12 @@ from ncmi_audit.progress import say, track
 from ncmi_audit.record import Epoch
 from ncmi_audit.training.checkpoint import Checkpoint
 from ncmi_audit.training.replay import CudaRecorder, Replay, recordable
-from ncmi_audit.training.update import BatchLoss, MixedPrecision, Update
+from ncmi_audit.training.update import BatchLoss, CompiledUpdate, MixedPrecision, Update
 
 _CHECK_EVERY = 20  # steps; reading the loss makes the host wait for the device
 _SAVE_EVERY = 60.0  # seconds
 _STATISTICS_STEPS = 50
+_WORTH_COMPILING = 50_000  # steps
 _WARM_UP = 0.15
 _PROGRESS = ("done", "steps", "seconds")
 
@@ -146,7 +147,9 @@ class _Trainer:
         if run.ranks.count > 1:
             self.update.batch_loss = nn.parallel.DistributedDataParallel(self.whole, find_unused_parameters=True)
         elif run.device.type == "cuda" and run.replayable and not self.scale_loss:
-            return Replay(self.update, self.update.state, CudaRecorder())
+            long = self.steps - self.done >= _WORTH_COMPILING and not self.config.seconds
+            update = CompiledUpdate(self.update, self.whole) if long else self.update
+            return Replay(update, self.update.state, CudaRecorder())
         return self.update
 
     def train(self, batches: Batches) -> None:

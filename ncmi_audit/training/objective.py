@@ -1,7 +1,7 @@
 """What is trained, as a function from pixels to logits, and the terms of its loss."""
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -55,9 +55,11 @@ class Classifier(nn.Module):
     def _keep_features(self, _: nn.Module, inputs: tuple[Tensor]) -> None:
         self.features = inputs[0].flatten(1).float()
 
+    def keeping_features(self) -> AbstractContextManager[object]:
+        return self._head[0].register_forward_pre_hook(self._keep_features) if self._head else nullcontext()
+
     def forward(self, images: Tensor) -> Tensor:
-        with self._head[0].register_forward_pre_hook(self._keep_features) if self._head else nullcontext():
-            return self._subject.to_logits(self.network(self._subject.normalise(images)))
+        return self._subject.to_logits(self.network(self._subject.normalise(images)))
 
 
 @dataclass

@@ -215,5 +215,6 @@ def train(network: nn.Module, head: nn.Linear | None, task: TrainingTask) -> Tra
     replayable = session.loss is None or getattr(session.loss, "replayable", False)
     run = replace(task.run, observe=session.observe, observe_every=session.observe_every(), replayable=replayable)
     began = time.perf_counter()
-    history = fit(session.classifier, session.batches, objective, config, run)
+    with session.classifier.keeping_features():
+        history = fit(session.classifier, session.batches, objective, config, run)
     return session.record(history, time.perf_counter() - began)

@@ -5,6 +5,8 @@ from torch import Tensor, nn
 
 from ncmi_audit.contracts import Batch, TrainConfig
 from ncmi_audit.devices import autocast
+from ncmi_audit.errors import brief
+from ncmi_audit.progress import say
 from ncmi_audit.training.muon import Muon
 
 _CLIP = 5.0
@@ -99,3 +101,23 @@ class Update:
         self.scaler.step(self.optimizer)
         self.scaler.update()
         return loss
+
+
+class CompiledUpdate:
+    """The update with the network's small kernels fused by `torch.compile`, if its first step gets through."""
+
+    def __init__(self, update: Update, eager: BatchLoss) -> None:
+        self._update = update
+        self._untried: BatchLoss | None = eager
+        update.batch_loss = BatchLoss(torch.compile(eager.network, dynamic=False), eager.objective)  # type: ignore[arg-type]
+
+    def __call__(self, batch: Batch) -> Tensor:
+        eager, self._untried = self._untried, None
+        if eager is not None:
+            say("Compiling the network for a long run, which takes about a minute.")
+            try:
+                return self._update(batch)
+            except Exception as error:  # such as for want of a C compiler
+                say(f"Training goes on without torch.compile: {brief(error)}")
+                self._update.batch_loss = eager
+        return self._update(batch)

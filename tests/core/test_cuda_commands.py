@@ -60,3 +60,10 @@ def test_train_learns_as_much_from_a_teacher(world):
     flags = {"arch": "small-cnn", "size": 8, "data": world.root, "epochs": 20, "teacher": world.model}
     cpu, cuda = on_both("train", **flags)
     assert cuda.scores["error"] == pytest.approx(cpu.scores["error"], abs=0.08)
+
+
+def test_a_compiled_run_learns_what_the_cpu_does(world, model, monkeypatch):
+    monkeypatch.setattr("ncmi_audit.training.loop._WORTH_COMPILING", 1)
+    cpu, cuda = on_both("finetune", *model, data=world.root, loss="center", lr=0.003, epochs=10, augment="none")
+    assert "Compiling" in cuda.output and "without torch.compile" not in cuda.output
+    assert cuda.scores["cross_entropy"] == pytest.approx(cpu.scores["cross_entropy"], rel=0.05)

@@ -3,6 +3,7 @@
 import copy
 import random
 from contextlib import nullcontext
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from ncmi_audit.contracts import Batch, TrainConfig
 from ncmi_audit.training import loop
 from ncmi_audit.training.loop import Run, fit
 from ncmi_audit.training.replay import Replay
+from ncmi_audit.training.update import CompiledUpdate
 
 
 class Objective(nn.Module):
@@ -102,3 +104,11 @@ def test_a_recording_that_differs_gives_way_to_the_eager_step(both_ways, capsys)
 def test_a_step_that_reads_values_back_trains_as_it_would_have(both_ways, device, capsys):
     _, gap = both_ways(lambda _, logits: 1 / (1 + logits.abs().mean().item()))
     assert gap < 2e-3 and ("reads values back" in capsys.readouterr().err) == (device == "cuda")
+
+
+def test_training_goes_on_when_the_network_cannot_be_compiled(monkeypatch, capsys):
+    eager = trained("cpu", Objective(), replayable=False)
+    monkeypatch.setattr(torch, "compile", lambda *_, **__: Mock(side_effect=RuntimeError("No C compiler.")))
+    monkeypatch.setattr(loop._Trainer, "fastest_update", lambda s: CompiledUpdate(s.update, s.whole))
+    assert torch.equal(trained("cpu", Objective(), replayable=True), eager)
+    assert "without torch.compile: No C compiler" in capsys.readouterr().err
