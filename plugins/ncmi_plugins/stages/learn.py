@@ -1,15 +1,16 @@
 """Training all of a model's weights, from a finished model or from fresh ones."""
 
 from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from types import MappingProxyType
 
 from torch import nn
 
 from ncmi_audit.contracts import Candidate, Stage, StageContext, Subject, Trainable, TrainConfig
-from ncmi_audit.options import Options
-from ncmi_audit.record import Audit, Verdict
+from ncmi_audit.options import Options, TrainOptions
+from ncmi_audit.record import Audit, TrainingRecord, Verdict
 from ncmi_plugins.stages.head import MOST_IMAGES, fit_head
 from ncmi_plugins.stages.options import LearnOptions
 from ncmi_plugins.stages.search import Search
@@ -18,6 +19,9 @@ from ncmi_plugins.stages.search import Search
 # model's statistics, and the mean of its weights cancels most of SGD's noise. The original teaches at T = 1: a hotter
 # copy would pin every logit, and leave the loss nothing to do.
 GENTLE = TrainConfig(lr=2e-4, steps=400, train_batch_norm=False, average_weights=True, teacher_temperature=1)
+# A model that knows its training images by heart has no slope left to follow, but can still move to a flatter minimum.
+_FLATTENING = TrainConfig(lr=2e-3, steps=1200, weight_decay=5e-4, sharpness=0.1, average_weights=True)
+_BY_HEART, _OVERFIT_GAP = 0.03, 0.05  # in error
 _TRANSFER = TrainConfig(lr=1e-4, steps=2000, epochs=10, batch_size=32, optimizer="adamw", weight_decay=0.05)
 
 
@@ -33,6 +37,29 @@ def bears_new_statistics(module: nn.Module) -> bool:
 def _needs_adamw(module: nn.Module) -> bool:
     """Transformers and their kin, told by their many linear layers, hardly learn under SGD."""
     return sum(isinstance(layer, nn.Linear) for layer in module.modules()) >= 8 and not _has_batch_norm(module)
+
+
+def _overfitted(model: Subject, context: StageContext) -> bool:
+    seen, unseen = (
+        float((model(sample.images).argmax(1).cpu() != sample.labels).float().mean())
+        for sample in (context.calibration(), context.selection())
+    )
+    return seen <= _BY_HEART and unseen - seen >= _OVERFIT_GAP
+
+
+def _fit(
+    context: StageContext, name: str, copy: Trainable, config: TrainConfig, options: TrainOptions, loss: Options | None
+) -> TrainingRecord:
+    """Sharpness-aware steps need batch norm, which an export has folded away."""
+    with ExitStack() as stack:
+        if config.sharpness and not _has_batch_norm(copy.module):
+            from ncmi_plugins.onnx_graph.executor import GraphModule
+            from ncmi_plugins.stages.lent_norm import batch_norm_lent
+
+            if isinstance(copy.module, GraphModule):
+                inputs = context.given.normalise(context.calibration().images[:128])
+                stack.enter_context(batch_norm_lent(copy.module, inputs))
+        return context.fit(name, copy.module, copy.head, config, options, loss)
 
 
 class Learning(Stage):
@@ -56,12 +83,12 @@ class Learning(Stage):
             options = self.options.model_copy(update={"loss": "ce", "loss_options": {}}) if control else self.options
             name = f"{model.name}-{self.label}" + "-control" * control
             copy = model.trainable()
-            context.fit(name, copy.module, copy.head, config, options, loss_options)
+            _fit(context, name, copy, config, options, loss_options)
             yield Candidate(name, copy, trained=True, control=control)
 
 
 class FineTune(Learning):
-    """Trains a finished model further: gently on its own classes, and in earnest on new ones."""
+    """Trains a finished model further: gently on its own classes, and in earnest on new ones or if it overfits."""
 
     label = "finetuned"
     for_other_classes = ("new-head",)
@@ -86,11 +113,16 @@ class FineTune(Learning):
                 copy.module.load_state_dict(head_for_trials())
             return copy
 
-        config = self._config(model.trainable().module, context.new_classes)
-        search = Search(start, context, config, self.options)
+        module = model.trainable().module
+        config = self._config(module, context.new_classes)
+        search = Search(start, partial(_fit, context), context, config, self.options)
         if not search.possible:
             yield from self.runs(model, context, config)
             return
+        if config is GENTLE and not self.options.lr and bears_new_statistics(module) and _overfitted(model, context):
+            flattening = Search(start, partial(_fit, context), context, _FLATTENING, self.options)
+            if flattening.gains():
+                search, config = flattening, _FLATTENING
         best = search.run()
         summary = search.summary(best)
         table = search.table(best)

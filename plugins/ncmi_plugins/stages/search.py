@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from torch.nn import functional
 
 from ncmi_audit.contracts import Diverged, StageContext, Trainable, TrainConfig, TrainOptions
 from ncmi_audit.options import Options
-from ncmi_audit.record import Table
+from ncmi_audit.record import Table, TrainingRecord
 from ncmi_audit.toolkit import fit_temperature, standard_error
 
 _RATE_FACTORS = (1 / 3, 3)
@@ -39,9 +40,15 @@ class Search:
     """First the rate, then the loss's weights at that rate. What the user stated is left alone."""
 
     def __init__(
-        self, start: Callable[[], Trainable], context: StageContext, config: TrainConfig, options: TrainOptions
+        self,
+        start: Callable[[], Trainable],
+        fit: Callable[[str, Trainable, TrainConfig, TrainOptions, Options | None], TrainingRecord],
+        context: StageContext,
+        config: TrainConfig,
+        options: TrainOptions,
     ) -> None:
         self._start = start
+        self._fit = fit
         self._context = context
         self._config = config
         self._options = options
@@ -67,7 +74,7 @@ class Search:
         copy = self._start()
         try:
             name = f"trial {len(self.trials)}"
-            record = self._context.fit(name, copy.module, copy.head, config, options, self.loss_options(trial))
+            record = self._fit(name, copy, config, options, self.loss_options(trial))
         except Diverged:
             return trial
         trial.constants = {"lr": record.settings["lr"], **record.reached}
@@ -85,17 +92,31 @@ class Search:
         best = max(map(self._try, rivals), key=lambda rival: rival.lead_over(holder), default=holder)
         return best if best.lead_over(holder) > 0 else holder
 
+    @cached_property
+    def _usual(self) -> Trial:
+        return self._try(Trial(self._config.lr))
+
+    @cached_property
+    def _untuned(self) -> Trial:
+        self.trials.append(trial := self._score(Trial(0.0), self._start()))
+        return trial
+
+    def gains(self) -> bool:
+        """Whether a trial of the usual settings beats the model as it is."""
+        return self._usual.lead_over(self._untuned) > 0
+
     def run(self) -> Trial:
         """A rate of zero means that a new head does best with no tuning at all."""
-        best = self._best(self._try(Trial(self._config.lr)), [Trial(rate) for rate in self._rates])
+        best = self._best(self._usual, [Trial(rate) for rate in self._rates])
         best = self._best(best, [Trial(best.lr, changes) for changes in self._changes])
         if not (self._rates and self._context.new_classes):
             return best
-        self.trials.append(untuned := self._score(Trial(0.0), self._start()))
-        return untuned if untuned.lead_over(best) > 0 else best
+        return self._untuned if self._untuned.lead_over(best) > 0 else best
 
     def summary(self, chosen: Trial) -> str:
         text = f"After {len(self.trials)} short trials, the choice was: {chosen.describe() or 'the defaults'}."
+        if self._config.sharpness and self._options.sharpness != 0:
+            text = f"The model knew its training images by heart, so it took sharpness-aware steps. {text}"
         plain = next((trial for trial in self.trials if trial.changes and not any(trial.changes.values())), None)
         if not chosen.lr or chosen.correct is None or plain is None or plain.correct is None:
             return text
