@@ -37,7 +37,6 @@ def harden(model, threat):
         "train": shared("data/cifar100"),
         "harden": threat,
         "control": True,
-        "precision": "mixed",
         "probes": probe,
     }
     records = [audit(f"hardening/{threat}-{seed}", "finetune", model, **options, **flags(seed)) for seed in range(3)]

@@ -8,6 +8,7 @@ import os
 import statistics
 import tempfile
 import warnings
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +19,7 @@ from PIL import Image
 from torch.utils.data import DataLoader
 from torchvision import datasets, models, transforms
 
-from ncmi_audit.devices import exact_arithmetic
+from ncmi_audit.devices import exact_arithmetic, release_pinned_memory
 from ncmi_audit.scoring.scorer import score
 
 MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
@@ -42,6 +43,7 @@ def validation_loop(run, folder, device, batch, workers):
     steps = transforms.Compose([transforms.Resize(256), transforms.CenterCrop(224), transforms.PILToTensor()])
     mean, std = (255 * torch.tensor(values, device=device).view(3, 1, 1) for values in (MEAN, STD))
     right = 0
+    release_pinned_memory()  # as ours does
     for images, labels in DataLoader(
         datasets.ImageFolder(folder, steps), batch, num_workers=workers, pin_memory=device == "cuda"
     ):
@@ -50,7 +52,6 @@ def validation_loop(run, folder, device, batch, workers):
     return int(right)
 
 
-@torch.no_grad()
 def compare(source, run, folder, count, device):
     flags = {"data": folder, "arch": "resnet50", "mean": MEAN, "std": STD, "crop": 0.875, "size": 224, "probes": "none"}
     with opened(source, device="auto" if device == "cuda" else "cpu", **flags) as (job, subject):
@@ -76,30 +77,43 @@ def compare(source, run, folder, count, device):
     }
 
 
+def run_session(session, inputs):
+    """A batch on the GPU is read where it lies."""
+    inputs = inputs.contiguous()
+    binding = session.io_binding()
+    binding.bind_input("x", inputs.device.type, 0, np.float32, inputs.shape, inputs.data_ptr())
+    binding.bind_output(session.get_outputs()[0].name)
+    if inputs.is_cuda:
+        torch.cuda.current_stream().synchronize()
+    session.run_with_iobinding(binding)
+    return torch.from_numpy(binding.copy_outputs_to_cpu()[0])
+
+
+def time_in_layout(network, device, layout):
+    network.to(device, memory_format=layout)
+    images = torch.randn(256 if device == "cuda" else 8, 3, 224, 224, device=device).contiguous(memory_format=layout)
+    return min(seconds(lambda: network(images).cpu()) for _ in range(3))
+
+
 def measure(device):
     count = 8192 if device == "cuda" else 128
-    network, folder = models.resnet50().eval(), photos(count)
+    network, folder = models.resnet50().eval().requires_grad_(False), photos(count)
     with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings(action="ignore"), exact_arithmetic():
         weights, graph = Path(scratch, "resnet50.pt"), Path(scratch, "resnet50.onnx")
         torch.save(network.state_dict(), weights)
         torch.onnx.export(
             network, (torch.zeros(1, 3, 224, 224),), graph, dynamo=False, input_names=["x"], dynamic_axes={"x": [0]}
         )
-        network.to(device, memory_format=torch.channels_last)
+        layout = min((torch.channels_last, torch.contiguous_format), key=partial(time_in_layout, network, device))
+        network.to(device, memory_format=layout)
         results = {
-            "PyTorch": compare(
-                weights, lambda x: network(x.contiguous(memory_format=torch.channels_last)), folder, count, device
-            )
+            "PyTorch": compare(weights, lambda x: network(x.contiguous(memory_format=layout)), folder, count, device)
         }
         providers = [("CUDAExecutionProvider", {"use_tf32": 0})] * (device == "cuda") + ["CPUExecutionProvider"]
         session = onnxruntime.InferenceSession(graph, providers=providers)
         if device == "cuda" and session.get_providers()[0] == "CPUExecutionProvider":
             return results | {"ONNX": "skipped: onnxruntime-gpu cannot use CUDA here"}
-        return results | {
-            "ONNX": compare(
-                graph, lambda x: torch.from_numpy(session.run(None, {"x": x.cpu().numpy()})[0]), folder, count, device
-            )
-        }
+        return results | {"ONNX": compare(graph, partial(run_session, session), folder, count, device)}
 
 
 if __name__ == "__main__":

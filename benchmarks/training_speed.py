@@ -84,7 +84,7 @@ def generated(name, count):
 
 
 def measure(device):
-    count, epochs = (25_600, 20) if device == "cuda" else (640, 1)
+    count, epochs = (12_800, 40) if device == "cuda" else (640, 1)
     train, test = generated("train", count), generated("test", 1000)
     own, _ = ours(train, test, epochs, device)
     plain, tuned = (plain_loop(train, test, 2, device, tuned=tuned)[0] for tuned in (False, True))

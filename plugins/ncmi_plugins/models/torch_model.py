@@ -155,9 +155,10 @@ class TorchModel(Model):
         return rounded if mode.needed else self
 
     def trainable(self, example: Tensor) -> Trainable:
-        module = copy.deepcopy(self.module).cpu().float().requires_grad_()
-        if self._channels_last:
-            module.register_forward_pre_hook(_to_channels_last)
+        network = copy.deepcopy(self.module.network).float().requires_grad_()
+        options = ModelOptions(output_name=self.module.name)
+        twin = TorchModel(network, options, torch.device("cpu"), borrowed=not self._filters)
+        module = twin.module
         example = example.cpu()
         called = list[nn.Module]()
         hooks = [
@@ -166,7 +167,9 @@ class TorchModel(Model):
             if isinstance(m, nn.Linear)
         ]
         with torch.no_grad():
-            outputs = module(example).shape[1]
+            outputs = twin(example).shape[1]
+        if twin._channels_last:
+            module.register_forward_pre_hook(_to_channels_last)
         for hook in hooks:
             hook.remove()
         head = next(
@@ -178,7 +181,7 @@ class TorchModel(Model):
             _save(Scores(module.network, module.name), example, path, preparation, self.arch)
 
         def as_model(device: torch.device) -> Model:
-            return TorchModel(copy.deepcopy(module.network), ModelOptions(output_name=module.name), device, self.arch)
+            return TorchModel(copy.deepcopy(module.network), options, device, self.arch)
 
         return Trainable(module, head, (".pt", ".pth", ".safetensors", ".onnx"), save, as_model, module.network)
 

@@ -20,7 +20,7 @@ from ncmi_plugins.stages.search import Search
 # copy would pin every logit, and leave the loss nothing to do.
 GENTLE = TrainConfig(lr=2e-4, steps=400, train_batch_norm=False, average_weights=True, teacher_temperature=1)
 # A model that knows its training images by heart has no slope left to follow, but can still move to a flatter minimum.
-_FLATTENING = TrainConfig(lr=2e-3, steps=1200, weight_decay=5e-4, sharpness=0.1, average_weights=True)
+_FLATTENING = TrainConfig(lr=2e-3, steps=1200, weight_decay=5e-4, sharpness=0.2, average_weights=True)
 _BY_HEART, _OVERFIT_GAP = 0.03, 0.05  # in error
 _TRANSFER = TrainConfig(lr=1e-4, steps=2000, epochs=10, batch_size=32, optimizer="adamw", weight_decay=0.05)
 
