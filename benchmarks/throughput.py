@@ -19,7 +19,7 @@ from PIL import Image
 from torch.utils.data import DataLoader
 from torchvision import datasets, models, transforms
 
-from ncmi_audit.devices import exact_arithmetic, release_pinned_memory
+from ncmi_audit.devices import exact_arithmetic
 from ncmi_audit.scoring.scorer import score
 
 MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
@@ -43,7 +43,6 @@ def validation_loop(run, folder, device, batch, workers):
     steps = transforms.Compose([transforms.Resize(256), transforms.CenterCrop(224), transforms.PILToTensor()])
     mean, std = (255 * torch.tensor(values, device=device).view(3, 1, 1) for values in (MEAN, STD))
     right = 0
-    release_pinned_memory()  # as ours does
     for images, labels in DataLoader(
         datasets.ImageFolder(folder, steps), batch, num_workers=workers, pin_memory=device == "cuda"
     ):

@@ -40,12 +40,6 @@ def decoding_cores() -> int:
     return min(32, max(1, usable // ranks) if ranks else cores())
 
 
-def release_pinned_memory() -> None:
-    """A fork takes the longer, the more of it torch holds in reserve."""
-    if torch.cuda.is_initialized():
-        torch._C._host_emptyCache()
-
-
 def has_bfloat16(device: torch.device) -> bool:
     """In hardware: emulated, it is slower than float32."""
     if device.type == "cuda":

@@ -16,7 +16,7 @@ from ncmi_audit.contracts import Split
 from ncmi_audit.data.decoders import Decoders, can_fork
 from ncmi_audit.data.geometry import Geometry, open_picture
 from ncmi_audit.data.images import BROKEN
-from ncmi_audit.devices import decoding_cores, release_pinned_memory
+from ncmi_audit.devices import decoding_cores
 from ncmi_audit.errors import AuditError, listing
 from ncmi_audit.progress import track
 
@@ -129,7 +129,6 @@ class Pixels:
         if len(self._kept) == len(self.split):
             yield from (self.batch(indices, pinned) for indices in batches)
         elif self._processes_pay(workers):
-            release_pinned_memory()
             with closing(Decoders(self._from_file, self.geometry.shape, _SHARE, workers)) as decoders:
                 yield from self._ahead(batches, decoders, workers, pinned)
         else:

@@ -113,9 +113,9 @@ class TorchModel(Model):
             channels=first.shape[1] if first is not None and first.shape[1] == 3 else None,
             **facts,
         )
-        self._channels_last = True
+        self._channels_last = device.type != "cuda"  # in plain float32, cuDNN is a fifth faster without
         self._filters = [] if borrowed else [m.weight for m in network.modules() if isinstance(m, nn.Conv2d)]
-        self._lay_out(torch.channels_last)
+        self._lay_out(torch.channels_last if self._channels_last else torch.contiguous_format)
 
     def _lay_out(self, layout: torch.memory_format) -> None:
         for weight in self._filters:
