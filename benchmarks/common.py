@@ -100,13 +100,19 @@ def opened(model: Path, **flags: object) -> Iterator[tuple[Any, Any]]:
         yield job, job.load(settings.entries()[0])
 
 
-def int8_search(job: Any, subject: Any) -> Any:
+def context_of(job: Any, subject: Any, stage: str) -> Any:
     from ncmi_audit.jobs.stage_context import Context
     from ncmi_audit.jobs.steps import build_steps
-    from ncmi_plugins.stages.int8 import Search
 
-    (step,) = build_steps(job.settings.stage_entries(["int8"]), job.plugins)
-    return Search(subject, Context(job, step, subject, subject), step.stage.options)
+    (step,) = build_steps(job.settings.stage_entries([stage]), job.plugins)
+    return Context(job, step, subject, subject)
+
+
+def int8_search(job: Any, subject: Any) -> Any:
+    from ncmi_plugins.stages.int8 import Search
+    from ncmi_plugins.stages.options import Int8Options
+
+    return Search(subject, context_of(job, subject, "int8"), Int8Options())
 
 
 def scores(record: dict[str, Any], model: int = -1) -> dict[str, Any]:

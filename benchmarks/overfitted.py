@@ -1,4 +1,4 @@
-"""Plain `finetune` on the converged CIFAR-100 ResNet-56, against cross-entropy with no sharpness-aware steps.
+"""Plain `finetune` on the converged CIFAR-100 ResNet-56, against the gentle recipe with cross-entropy.
 
 The defaults were chosen on the selection images of hardening.py, and only the other 6,000 are reported on. The control
 takes twice the steps, which is the same work. Name seeds to run only some.
@@ -7,20 +7,27 @@ takes twice the steps, which is the same work. Name seeds to run only some.
 import json
 import sys
 
+import hardening
 from common import audit, scores, shared, spread, table
-from hardening import flags
+
+MODEL = "models/cifar100_resnet56.pt"
+CONTROL = {"loss": "ce", "lr": 2e-4, "epochs": 2400 / 781}
+
+
+def flags(seed):
+    stated = json.loads(shared("expected.json").read_text())["cifar100_resnet56.pt"]
+    options = hardening.flags(seed) | {key: ",".join(map(str, stated[key])) for key in ("mean", "std")}
+    return options | {"arch": "resnet56", "train": shared("data/cifar100"), "probes": "none"}
+
+
+def control(seed):
+    return audit(f"overfitted/control-{seed}", "finetune", shared(MODEL), **CONTROL, **flags(seed))
 
 
 def runs(seed):
-    stated = json.loads(shared("expected.json").read_text())["cifar100_resnet56.pt"]
-    options = flags(seed) | {key: ",".join(map(str, stated[key])) for key in ("mean", "std")}
-    options |= {"arch": "resnet56", "train": shared("data/cifar100"), "probes": "none"}
-    model = shared("models/cifar100_resnet56.pt")
-    tuned = audit(f"overfitted/{seed}", "finetune", model, **options)
+    tuned = audit(f"overfitted/{seed}", "finetune", shared(MODEL), **flags(seed))
     print(tuned["tuning"][-1]["summary"], tuned["verdict"]["headline"], file=sys.stderr)
-    epochs = 2 * tuned["training"][-1]["settings"]["epochs"]
-    control = audit(f"overfitted/control-{seed}", "finetune", model, sharpness=0, loss="ce", epochs=epochs, **options)
-    return scores(tuned, 0), scores(control), scores(tuned)
+    return scores(tuned, 0), scores(control(seed)), scores(tuned)
 
 
 def main(seeds):

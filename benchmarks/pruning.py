@@ -1,42 +1,73 @@
-"""The CIFAR-100 ResNet-20 at half its MACs: what the ranking, distillation and CMIC each add, at equal steps."""
+"""The CIFAR-100 ResNet-56 at half its MACs, beside Torch-Pruning's own recipe at equal steps.
 
-from common import CIFAR100, audit, scores, shared, speedups, spread, table
+The images are those of hardening.py: the defaults, and the peer's settings, were chosen on the selection split.
+"""
 
-EPOCHS = 0.5  # 388 steps
-RECIPES = {
-    "magnitude, CE": {"importance": "magnitude", "loss": "ce", "distil_weight": 0},
-    "Taylor, CE": {"loss": "ce", "distil_weight": 0},
-    "Taylor, CE + distillation": {"loss": "ce"},
-    "Taylor, CMIC + distillation (default)": {},
-}
+import itertools
+import json
+
+import torch
+import torch_pruning as tp
+from common import WORK, audit, cifar100_resnet56, context_of, opened, scores, shared, speedups, spread, table
+from overfitted import MODEL, flags
+
+from ncmi_audit.contracts import TrainConfig, TrainOptions
+
+EPOCHS = 5
+PEER_SETTINGS = list(itertools.product((True, False), (0.01, 0.05)))  # global ranking, and the rate
+
+
+def ours(seed, **length):
+    name = "-".join(map(str, ["pruning/ours", *length.values(), seed]))
+    return audit(name, "compress", shared(MODEL), method="prune", **length, **flags(seed))
+
+
+def halve(network, head, across_layers):
+    """As in its own CIFAR benchmark: group norms, in 400 small steps until the MACs are halved."""
+    example = torch.zeros(1, 3, 32, 32)
+    importance = tp.importance.GroupMagnitudeImportance(p=2)
+    steps = {"iterative_steps": 400, "pruning_ratio": 1.0, "global_pruning": across_layers}
+    pruner = tp.pruner.GroupNormPruner(network, example, importance, ignored_layers=[head], **steps)
+    first, _ = tp.utils.count_ops_and_params(network, example)
+    while tp.utils.count_ops_and_params(network, example)[0] > first / 2:
+        pruner.step()
+
+
+def peer(seed, across_layers, lr, epochs):
+    """Top-1 on the selection and the sign-off images. It trains in the product's loop, with cross-entropy alone."""
+    if not (path := WORK / "pruning" / f"peer-{across_layers}-{lr}-{epochs}-{seed}.json").exists():
+        with opened(shared(MODEL), **flags(seed)) as (job, model):
+            context = context_of(job, model, "prune")
+            copy = model.trainable()
+            halve(copy.module.cpu().eval(), copy.head, across_layers)
+            config = TrainConfig(lr=lr, epochs=epochs, weight_decay=5e-4)
+            context.fit("peer", copy.module, copy.head, config, TrainOptions(loss="ce"))
+            pruned = context.subject(copy)
+            geometry = model.recipe.geometry
+            found = []
+            for pixels in (job.spare.selection(geometry), job.images.pixels(job.images.sign_off, geometry)):
+                answers = torch.cat(list(pruned.stream(pixels, range(len(pixels.split))))).argmax(1).cpu().numpy()
+                found.append(float((answers == model.labels(pixels.split)).mean()))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(found))
+    return json.loads(path.read_text())
+
+
+def best_peer_settings():
+    return max(PEER_SETTINGS, key=lambda settings: peer(0, *settings, epochs=1)[0])
 
 
 def main():
-    model, rows = shared("models/cifar100_resnet20.onnx"), []
-    flags = {
-        "data": shared("data/cifar100"),
-        "method": "prune",
-        "epochs": EPOCHS,
-        "precision": "mixed",
-        "probes": "none",
-        **CIFAR100,
+    default, longer = ([ours(seed, **length) for seed in range(3)] for length in ({}, {"epochs": EPOCHS}))
+    settings = best_peer_settings()
+    rows = {
+        "Original": [1 - scores(default[0], 0)["error"]],
+        "`prune`": [1 - scores(record)["error"] for record in default],
+        f"`prune --epochs {EPOCHS}`": [1 - scores(record)["error"] for record in longer],
+        f"Torch-Pruning {settings}, {EPOCHS} epochs": [peer(seed, *settings, EPOCHS)[1] for seed in range(3)],
     }
-    for place, (name, recipe) in enumerate(RECIPES.items()):
-        records = [
-            audit(f"pruning/{place}-seed{seed}", "compress", model, seed=seed, **flags, **recipe) for seed in range(3)
-        ]
-        rows.append(
-            [
-                name,
-                spread((1 - scores(record)["error"] for record in records), scale=100),
-                spread((scores(record)["ncmi"] for record in records), 4),
-                spread((record["models"][1]["macs"] / record["models"][0]["macs"] for record in records), 1, 100),
-                spread(speedups(model, [record["output"] for record in records])),
-            ]
-        )
-    table(
-        "Pruning, mean ± s.d. of three seeds", ["Ranking, recovery", "Top-1 %", "NCMI", "MACs %", "Times faster"], rows
-    )
+    table("Half the MACs", ["Model", "Top-1 %"], [[name, spread(each, scale=100)] for name, each in rows.items()])
+    print("Times faster:", spread(speedups(cifar100_resnet56(), [record["output"] for record in default])))
 
 
 if __name__ == "__main__":

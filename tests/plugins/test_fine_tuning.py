@@ -2,6 +2,7 @@
 
 import shlex
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +22,7 @@ from ncmi_audit.data.geometry import Geometry
 from ncmi_audit.data.pixels import Pixels
 from ncmi_audit.jobs import train as training_job
 from ncmi_plugins.perturbations import corruptions
-from ncmi_plugins.stages import harden
+from ncmi_plugins.stages import harden, learn
 from tests.support.commands import Report, job, refusal, run
 from tests.support.families import build
 from tests.support.world import NAMES, STATED, Wrapped, as_inputs, draw, export, trained, truth, write_folder
@@ -129,6 +130,32 @@ def test_the_search_leaves_what_was_stated_and_finds_a_rate_that_is_plainly_bett
     assert len(tasks) == 4 and report.json["training"][0]["settings"]["lr"] == pytest.approx(6e-4)
     assert report.scores["samples"] == 480 and "set aside for selection" in report.findings
     assert job("finetune", weak, data="data", lam=0, beta=0, lr=0.01, epochs=1, **STATED).scores["samples"] == 600
+
+
+@pytest.mark.parametrize(
+    ("gap", "harmful", "flattened"), [(False, False, False), (True, False, True), (True, True, False)]
+)
+def test_only_an_overfitted_model_that_gains_in_a_trial_takes_sharpness_aware_steps(
+    monkeypatch, gap, harmful, flattened
+):
+    weak = trained()
+    weak[-1].bias.data[0] += 5  # which batch norm and a few steps can undo
+    images, labels = draw(150, 1)
+    known = weak(as_inputs(images)).argmax(1).numpy() == labels
+    write_folder(Path("data/train"), images[known], labels[known])
+    images, labels = draw(60, 2)
+    known = (weak(as_inputs(images)).argmax(1).numpy() == labels) | gap
+    write_folder(Path("data/val"), images[known], labels[known])
+    write_folder(Path("data/test"), *draw(30, 3))
+    flattening = replace(learn._FLATTENING, steps=60, sharpness=0.05, lr=100 if harmful else 0.005)
+    monkeypatch.setattr(learn, "_FLATTENING", flattening)
+    monkeypatch.setattr(learn, "GENTLE", replace(learn.GENTLE, steps=6))
+    report = job("finetune", export(weak, "weak.onnx"), data="data/test", loss="ce", status=None, **STATED)
+    assert bool(report.json["training"][0]["settings"]["sharpness"]) == flattened == ("by heart" in report.page)
+    assert not flattened or report.scores["error"] < report.scores_of(0)["error"]
+    assert {node.op_type for node in onnx.load(report.json["output"]).graph.node} <= {
+        node.op_type for node in onnx.load("weak.onnx").graph.node
+    }
 
 
 def test_random_crops_reach_what_the_centre_crop_leaves_out():

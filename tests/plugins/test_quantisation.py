@@ -84,6 +84,16 @@ def test_the_search_runs_each_layer_no_more_often_in_a_deeper_network(world, mon
     assert runs_per_layer(24) < 1.3 * runs_per_layer(6)
 
 
+def test_int8_rounds_with_compensation_after_a_near_miss(world):
+    def tried(max_drop):
+        return candidates(compress(world.model, data=world.root, max_drop=max_drop, recover="never", status=None))
+
+    easy = tried(5)
+    nearest = easy["all integer"]["KL"]
+    assert tried(50 * nearest)["all integer, compensated rounding"]["KL"] < 0.9 * nearest
+    assert not any("compensated" in name for name in easy | tried(10 * nearest))
+
+
 @pytest.mark.parametrize("integer", [False, True])
 def test_int4_is_standard_onnx_and_seven_times_smaller(world, monkeypatch, device, integer):
     time_by(monkeypatch, lambda graph: 2 - integer if any("Quant" in n.op_type for n in graph.node) else 1.5)

@@ -8,7 +8,6 @@ from functools import cached_property
 import numpy as np
 import torch
 from onnx import ModelProto
-from torch import Tensor
 
 from ncmi_audit.contracts import Candidate, StageContext, Subject, Unsupported
 from ncmi_audit.record import Exhibits, Table
@@ -16,13 +15,12 @@ from ncmi_plugins.onnx_graph.executor import GraphModule
 from ncmi_plugins.stages import qdq
 from ncmi_plugins.stages.float_graph import Compressor, FloatGraph, shuffled
 from ncmi_plugins.stages.int8 import calibrated, usual_plan
-from ncmi_plugins.stages.layerwise import Regression, matrix_of, regressions, set_matrix
+from ncmi_plugins.stages.layerwise import matrix_of, regressions, set_matrix
 from ncmi_plugins.stages.options import TargetOptions
-from ncmi_plugins.stages.rounding import FOUR_BITS, compensated
+from ncmi_plugins.stages.rounding import FOUR_BITS, fitting_inputs, round_each, round_layer
 from ncmi_plugins.stages.sensitivity import harms, ranking_images
 from ncmi_plugins.stages.targets import TARGETS, Target
 
-_FITTING_MACS, _FEWEST_FITTING_IMAGES = 1e12, 64
 _RUNG = 0.06  # of the weights
 _ADVICE = {
     "max_drop": "Give more calibration images (--train, --calibration-samples), or use --method int8.",
@@ -32,29 +30,15 @@ _ADVICE = {
 )
 
 
-def _round(layer: torch.nn.Module, matrix: Tensor, regression: Regression) -> np.ndarray:
-    """Give the layer the rounded matrix. Returns its steps."""
-    rounded, scale = compensated(matrix, regression.gram, regression.columns, FOUR_BITS)
-    set_matrix(layer, rounded)
-    return scale.cpu().numpy()
-
-
 class Rounder:
     """Layers go by their nodes' first outputs here. `order` has the least harmful for each byte first."""
 
     def __init__(self, model: Subject, context: StageContext, source: FloatGraph, macs: int) -> None:
         self._source = source
         self._original = source.in_torch()
-        images = shuffled(context.calibration().images)
-        most = max(_FEWEST_FITTING_IMAGES, int(_FITTING_MACS / macs))
-        # A late layer has more weights in a filter than a few images have places.
-        self._inputs = model.normalise(torch.cat([images, images.flip(3)])[:most]).to(source.device)
+        self._inputs = fitting_inputs(model, context, macs)
         self._alone = source.in_torch()
-        with torch.no_grad():
-            self._steps = {
-                name: _round(self._alone.weighted[name], regression.start, regression)
-                for name, _, regression in regressions(self._original, self._original, self._inputs)
-            }
+        self._steps = round_each(self._alone, self._original, self._inputs, FOUR_BITS)
         if not self._steps:
             raise Unsupported("it has no plain convolution or linear layer", "Use --method int8.")
         others = shuffled(context.selection().images)[: ranking_images(macs)]
@@ -84,7 +68,7 @@ class Rounder:
             steps = {}
             for name, layer, regression in regressions(module, self._original, self._inputs):
                 if name in self.order[:count]:
-                    steps[name] = _round(layer, regression.solution(), regression)
+                    steps[name] = round_layer(layer, regression.solution(), regression, FOUR_BITS)
                 else:
                     set_matrix(layer, regression.solution())
             self._refitted = {count: (module.written_into(self._source.graph), steps)}
@@ -104,9 +88,10 @@ class Search:
 
     def _graph(self, count: int, integer: bool, refit: bool = False) -> ModelProto:
         graph, steps = (self._rounder.refitted if refit else self._rounder.rounded)(count)
-        four_bit = {self._node_of[output]: step for output, step in steps.items()}
+        steps = {self._node_of[output]: step for output, step in steps.items()}
+        quantiser = replace(self._quantiser, graph=graph, steps=steps, four_bit=frozenset(steps))
         plan: qdq.Plan = usual_plan(self._layers) if integer else dict.fromkeys(self._layers, "stored")
-        return self._source.finished(replace(self._quantiser, graph=graph, four_bit=four_bit).build(plan))
+        return self._source.finished(quantiser.build(plan))
 
     @cached_property
     def _bears_integers(self) -> bool:

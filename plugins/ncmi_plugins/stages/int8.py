@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Generator, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import chain
@@ -9,7 +10,7 @@ from itertools import chain
 import numpy as np
 from onnx import ModelProto
 
-from ncmi_audit.contracts import Candidate, Diverged, StageContext, Subject, Unsupported
+from ncmi_audit.contracts import Candidate, Degradation, Diverged, StageContext, Subject, Unsupported
 from ncmi_audit.record import Chart, Exhibits, Finding, Format, Series, Table
 from ncmi_plugins.onnx_graph import surgery
 from ncmi_plugins.stages import qdq
@@ -20,6 +21,7 @@ from ncmi_plugins.stages.layer_harm import layer_harms
 from ncmi_plugins.stages.learn import GENTLE
 from ncmi_plugins.stages.options import Int8Options
 from ncmi_plugins.stages.qdq import Mode, Plan
+from ncmi_plugins.stages.rounding import fitting_inputs, round_each
 from ncmi_plugins.stages.targets import TARGETS, Target
 
 _SPARE = 0.015  # the smallest layers, up to this share of the weights, cost almost nothing to leave in float
@@ -31,6 +33,7 @@ _ADVICE = {
     "max_latency_ms": "Leave --method out, and the planner will prune or distil it first.",
 }
 _MOSTLY = 0.9  # of the MACs
+_NEAR_MISS = 2  # times the limit: compensated rounding takes off half of the harm at best
 _HARM_COLUMNS: dict[str, tuple[str, Format]] = {
     "kl": ("KL", "number"),
     "ncmi": ("Shift in NCMI", "number"),
@@ -174,11 +177,32 @@ class Search:
         count = int(np.searchsorted(np.cumsum([self.layers[name].macs for name in order]), self.macs / 2)) + 1
         yield from self.offer("half the MACs in integers", fallback | dict.fromkeys(order[:count], "integer"))
 
+    def compensating(self) -> qdq.Quantiser:
+        """A quantiser whose weights have been rounded as `int4` rounds them."""
+        levels = self.quantiser.target.integer_levels
+        module = self.source.in_torch()
+        inputs = fitting_inputs(self.context.given, self.context, self.macs)
+        by_output = round_each(module, self.source.in_torch(), inputs, (-levels, levels))
+        outputs = {layer.node.output[0]: name for name, layer in self.layers.items()}
+        steps = {outputs[output]: step for output, step in by_output.items() if output in outputs}
+        return replace(self.quantiser, graph=module.written_into(self.source.graph), steps=steps)
+
+    def compensate(self, missed: Degradation) -> Iterator[Candidate]:
+        """Only for a near miss, since it takes about as long as the rest of the search.
+
+        It needs no selection images: nearly all of the harm that remains is the activations', which are not fitted.
+        """
+        if missed.likely_drop + missed.margin <= _NEAR_MISS * self.context.limit:
+            with suppress(Unsupported):
+                graph = self.compensating().build(self.all_integer)
+                yield self._candidate("all integer, compensated rounding", self.all_integer, graph)
+
     def candidates(self) -> Iterator[Candidate]:
         """All that need no training."""
         all_integer_passes = yield from self.offer("all integer", self.all_integer)
         fallback = yield from self.weights_only()
         if not all_integer_passes:
+            yield from self.compensate(self.context.evaluate(next(iter(self.plans))))
             yield from self.protect(fallback)
             yield from self.half_integer(fallback)
         elif len(self.layers) > 1:

@@ -145,13 +145,14 @@ def _slim(model: ModelProto, own: set[str]) -> None:
 
 @dataclass
 class Quantiser:
-    """Builds graphs from a float one. The layers in `four_bit` have weights that lie on those steps already."""
+    """Builds graphs from a float one. The layers in `steps` have weights that lie on those steps already."""
 
     graph: ModelProto
     layers: dict[str, Layer]
     statistics: Statistics
     target: Target
-    four_bit: Mapping[str, np.ndarray] = field(default_factory=dict)
+    steps: Mapping[str, np.ndarray] = field(default_factory=dict)
+    four_bit: frozenset[str] = frozenset()  # of those
 
     def integer_nodes(self, plan: Plan) -> list[NodeProto]:
         ranged = self.statistics.ranges.keys()
@@ -161,7 +162,7 @@ class Quantiser:
         """Whole numbers, and a scale for each output channel."""
         others = tuple(other for other in range(weights.ndim) if other != self.layers[name].axis)
         scale = (np.abs(weights).max(others, keepdims=True) / levels_of(mode, self.target)).clip(min=1e-30)
-        scale = self.four_bit.get(name, scale).reshape(scale.shape).astype(np.float32)
+        scale = self.steps.get(name, scale).reshape(scale.shape).astype(np.float32)
         return (weights / scale).round(), scale
 
     def _round_weights(self, model: ModelProto, plan: Plan) -> None:
@@ -199,7 +200,7 @@ class Quantiser:
         return {
             node.input[1]: [
                 {"axis": self.layers[node.name].axis, "scale": np.array(step), "zero_point": np.array(0, np.int8)}
-                for step in self.four_bit[node.name]
+                for step in self.steps[node.name]
             ]
             for node in model.graph.node
             if node.name in names
@@ -208,7 +209,7 @@ class Quantiser:
     def _with_pairs(self, model: ModelProto, nodes: list[NodeProto]) -> ModelProto:
         """QuantizeLinear and DequantizeLinear around each of these nodes."""
         signed = self.target.signed
-        narrow = {node.name for node in nodes} & self.four_bit.keys()
+        on_steps = {node.name for node in nodes} & self.steps.keys()
         ranges = {
             name: tuple(np.array(bound, np.float32) for bound in bounds)
             for name, bounds in self.statistics.ranges.items()
@@ -227,9 +228,9 @@ class Quantiser:
                 "OpTypesToExcludeOutputQuantization": ["Gemm", "MatMul"] + ["Conv"] * signed,
                 "ActivationSymmetric": signed,
                 "QuantizeBias": not signed,
-                "TensorQuantOverrides": self._given_steps(model, narrow),
+                "TensorQuantOverrides": self._given_steps(model, on_steps),
                 # It would widen a step to make room for a bias, and so leave the grid.
-                "QDQDisableWeightAdjustForInt32Bias": bool(narrow),
+                "QDQDisableWeightAdjustForInt32Bias": bool(on_steps),
             },
         )
         before = logging.root.manager.disable
@@ -241,7 +242,7 @@ class Quantiser:
         finally:
             logging.disable(before)
         quantizer.model.topological_sort()
-        _pack(quantizer.model.model, narrow)
+        _pack(quantizer.model.model, on_steps & self.four_bit)
         return quantizer.model.model
 
     def build(self, plan: Plan) -> ModelProto:

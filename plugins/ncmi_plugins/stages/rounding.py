@@ -1,9 +1,16 @@
 """Rounding a layer's weights so that its outputs change least (GPTQ, arXiv 2210.17323)."""
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+from ncmi_audit.contracts import StageContext, Subject
+from ncmi_plugins.onnx_graph.executor import GraphModule
+from ncmi_plugins.stages.float_graph import shuffled
+from ncmi_plugins.stages.layerwise import Regression, regressions, set_matrix
 
 FOUR_BITS = (-8, 7)
+_FITTING_MACS, _FEWEST_FITTING_IMAGES = 1e12, 64
 _BLOCK = 64  # columns whose errors are passed on to the rest at once
 
 
@@ -40,3 +47,28 @@ def compensated(matrix: Tensor, gram: Tensor, columns: int, bounds: tuple[int, i
             levels[column].round_().clamp_(*bounds)
             levels[column + 1 : stop].addr_(factor[column, column + 1 : stop], exact[column] - levels[column])
     return (levels.T * scale[:, None])[:, order.argsort()], scale
+
+
+def fitting_inputs(model: Subject, context: StageContext, macs: int) -> Tensor:
+    """With their mirrors: a late layer has more weights in a filter than a few images have places."""
+    images = shuffled(context.calibration().images)
+    most = max(_FEWEST_FITTING_IMAGES, int(_FITTING_MACS / macs))
+    return model.normalise(torch.cat([images, images.flip(3)])[:most]).to(context.device)
+
+
+def round_layer(layer: nn.Module, matrix: Tensor, regression: Regression, bounds: tuple[int, int]) -> np.ndarray:
+    """Give the layer the rounded matrix. Returns its steps."""
+    rounded, scale = compensated(matrix, regression.gram, regression.columns, bounds)
+    set_matrix(layer, rounded)
+    return scale.cpu().numpy()
+
+
+@torch.no_grad()
+def round_each(
+    copy: GraphModule, original: GraphModule, inputs: Tensor, bounds: tuple[int, int]
+) -> dict[str, np.ndarray]:
+    """Round each layer of the copy that is not grouped, as if it alone were rounded. Returns their steps."""
+    return {
+        name: round_layer(copy.weighted[name], regression.start, regression, bounds)
+        for name, _, regression in regressions(original, original, inputs)
+    }
