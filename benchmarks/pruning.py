@@ -13,8 +13,9 @@ from overfitted import MODEL, flags
 
 from ncmi_audit.contracts import TrainConfig, TrainOptions
 
-EPOCHS = 5
-PEER_SETTINGS = list(itertools.product((True, False), (0.01, 0.05)))  # global ranking, and the rate
+EPOCHS, BATCH = 12, 256
+LONGER = {"epochs": EPOCHS, "train_batch_size": BATCH, "optimizer": "muon", "lr": 0.003, "weight_decay": 0.05}
+PEER_SETTINGS = list(itertools.product((True, False), (0.02, 0.1)))  # global ranking, and the rate
 
 
 def ours(seed, **length):
@@ -40,7 +41,7 @@ def peer(seed, across_layers, lr, epochs):
             context = context_of(job, model, "prune")
             copy = model.trainable()
             halve(copy.module.cpu().eval(), copy.head, across_layers)
-            config = TrainConfig(lr=lr, epochs=epochs, weight_decay=5e-4)
+            config = TrainConfig(lr=lr, epochs=epochs, batch_size=BATCH, weight_decay=5e-4)
             context.fit("peer", copy.module, copy.head, config, TrainOptions(loss="ce"))
             pruned = context.subject(copy)
             geometry = model.recipe.geometry
@@ -54,11 +55,12 @@ def peer(seed, across_layers, lr, epochs):
 
 
 def best_peer_settings():
-    return max(PEER_SETTINGS, key=lambda settings: peer(0, *settings, epochs=1)[0])
+    return max(PEER_SETTINGS, key=lambda settings: peer(0, *settings, epochs=1.5)[0])
 
 
 def main():
-    default, longer = ([ours(seed, **length) for seed in range(3)] for length in ({}, {"epochs": EPOCHS}))
+    default = [ours(0)]
+    longer = [ours(seed, **LONGER) for seed in range(3)]
     settings = best_peer_settings()
     rows = {
         "Original": [1 - scores(default[0], 0)["error"]],
