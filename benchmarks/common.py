@@ -208,8 +208,8 @@ def cifar100_resnet56() -> Path:
     return path
 
 
-def speedups(original: Path, others: Sequence[Path | str]) -> list[float]:
-    """For one image in stock ONNX Runtime, with the models taking turns."""
+def speedups(original: Path, others: Sequence[Path | str], folded: Path | None = None) -> list[float]:
+    """For one image in stock ONNX Runtime, with the models taking turns. `folded` is dequantised on loading."""
     import onnxruntime
 
     from ncmi_audit.timing import latencies
@@ -219,6 +219,7 @@ def speedups(original: Path, others: Sequence[Path | str]) -> list[float]:
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 3
         options.add_session_config_entry("session.force_spinning_stop", "1")  # or idle sessions slow the busy one
+        options.add_session_config_entry("session.disable_quant_qdq", str(int(path == folded)))
         session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
         (given,) = session.get_inputs()
         image = np.random.default_rng(0).normal(size=(1, *given.shape[1:])).astype(np.float32)

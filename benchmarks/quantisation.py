@@ -144,10 +144,9 @@ def one_round(name, ninth):
     record = audit(f"{folder}/scored", "run", model, *files.values(), data=data, probes="none", **flags)
     sizes = [record["models"][0]["size_bytes"] / each["size_bytes"] for each in record["models"][1:]]
     paired = [(each["comparison"]["change"], *each["comparison"]["change_interval"]) for each in record["models"][1:]]
-    return {
-        label: (*change, size, speed)
-        for label, change, size, speed in zip(files, paired, sizes, speedups(model, list(files.values())), strict=True)
-    }
+    speeds = speedups(model, list(files.values()), folded=files["stock, weights only"])
+    rows = zip(files, paired, sizes, speeds, strict=True)
+    return {label: (*change, size, speed) for label, change, size, speed in rows}
 
 
 def main(names):
