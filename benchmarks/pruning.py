@@ -14,7 +14,7 @@ from overfitted import MODEL, flags
 from ncmi_audit.contracts import TrainConfig, TrainOptions
 
 EPOCHS, BATCH = 12, 256
-LONGER = {"epochs": EPOCHS, "train_batch_size": BATCH, "optimizer": "muon", "lr": 0.003, "weight_decay": 0.05}
+LONGER = {"epochs": EPOCHS, "train_batch_size": BATCH}
 PEER_SETTINGS = list(itertools.product((True, False), (0.02, 0.1)))  # global ranking, and the rate
 
 

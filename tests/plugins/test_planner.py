@@ -86,7 +86,7 @@ def test_when_nothing_fits_it_gives_both_sides_and_its_advice_works(plan):
 def test_hopeless_training_stops_early_and_the_advice_has_the_other_side(plan):
     images, labels = draw(60, 1)
     write_folder(Path("mislabelled"), images, (labels + 1) % 6)
-    report = plan(max_size_mb=0.02, train="mislabelled", distil_weight=0, status=3)
+    report = plan(max_size_mb=0.02, train="mislabelled", distil_weight=0, train_batch_size=16, status=3)
     assert len(report.json["training"]) == 1 and report.model["size_bytes"] <= 20_000
     assert re.search(r"keeps its accuracy.*loses about .* it needs --max-drop \d+.*stopped gaining", report.output)
 

@@ -146,3 +146,10 @@ def test_unlabelled_images_join_the_labelled_ones_and_need_a_trained_model(world
     flags = {"data": world.root, "stages": "train", "arch": "small-cnn", "unlabelled": "loose.npz"}
     assert "knows the classes" in refusal("run", **flags)
     assert "as unlabelled images" in refusal("compress", world.model, data=world.root, unlabelled=world.model)
+
+
+@pytest.mark.parametrize(("most_weights", "optimizer"), [(1e6, "muon"), (100, "sgd")])
+def test_only_a_small_pruned_network_recovers_under_muon(world, monkeypatch, most_weights, optimizer):
+    monkeypatch.setattr("ncmi_plugins.stages.prune._SMALL_WEIGHTS", most_weights)
+    report = compress(export(oversized(), "model.onnx"), data=world.root, method="prune")
+    assert report.json["training"][0]["settings"]["optimizer"] == optimizer

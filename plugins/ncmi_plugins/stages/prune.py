@@ -13,6 +13,7 @@ from ncmi_audit.errors import Diverged, Unsupported, brief
 from ncmi_audit.record import Exhibits, Finding, Table
 from ncmi_plugins.onnx_graph.executor import executor_for
 from ncmi_plugins.stages.float_graph import Compressor, FloatGraph
+from ncmi_plugins.stages.learn import bears_new_statistics
 from ncmi_plugins.stages.lent_norm import batch_norm_lent
 from ncmi_plugins.stages.options import PruneOptions
 from ncmi_plugins.stages.thinning import Aim, Pruner
@@ -20,6 +21,9 @@ from ncmi_plugins.stages.trainee import Trainee
 
 _RECOVERY = TrainConfig(lr=0.01, steps=1500, teacher_temperature=4)
 _WITHOUT_BATCH_NORM = replace(_RECOVERY, optimizer="adamw", lr=1e-4)
+# A small network has little to spare, so it has more to learn again. Its steps are cheap, Muon's too.
+_SMALL_NETWORK = replace(_RECOVERY, optimizer="muon", lr=3e-3, weight_decay=0.05, steps=3000, batch_size=128)
+_SMALL_MACS, _SMALL_WEIGHTS = 1e8, 1e6
 _NOT_RETRAINED = Finding(
     level="warning",
     title="The pruned model was not retrained",
@@ -46,6 +50,12 @@ def _description(pruner: Pruner) -> tuple[str, dict[str, float | None], Exhibits
     return summary, {"macs_kept": macs_kept, "blocks_dropped": len(pruner.dropped)}, Exhibits(tables=[table])
 
 
+def _recovery(pruner: Pruner, module: nn.Module) -> TrainConfig:
+    """For a convolutional network."""
+    small = pruner.total("MACs") <= _SMALL_MACS and pruner.total("size") <= _SMALL_WEIGHTS
+    return _SMALL_NETWORK if small and bears_new_statistics(module) else _RECOVERY
+
+
 def pruned(source: FloatGraph, importance: str, aims: Callable[[Pruner], list[Aim]]) -> Trainee:
     """Thinned until each aim is met, and refitted."""
     try:
@@ -65,7 +75,7 @@ def pruned(source: FloatGraph, importance: str, aims: Callable[[Pruner], list[Ai
         summary,
         module,
         module.head,
-        _RECOVERY if convolutional else _WITHOUT_BATCH_NORM,
+        _recovery(pruner, module) if convolutional else _WITHOUT_BATCH_NORM,
         lambda: source.finished(module.written_into(runner.model)),
         scores,
         exhibits,
