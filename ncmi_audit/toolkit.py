@@ -27,6 +27,7 @@ from ncmi_audit.progress import say, track
 from ncmi_audit.subject import metadata
 from ncmi_audit.subject.recipe import prepared
 from ncmi_audit.training.cmic import Centroids, CMICLoss
+from ncmi_audit.training.networks import has_grouped_convolutions
 
 __all__ = [
     "FORMATS",
@@ -45,6 +46,7 @@ __all__ = [
     "divergence",
     "fast_arithmetic",
     "fit_temperature",
+    "has_grouped_convolutions",
     "import_function",
     "measure",
     "metadata",

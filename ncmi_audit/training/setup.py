@@ -24,6 +24,7 @@ from ncmi_audit.subject.subject import Subject
 from ncmi_audit.training import augment
 from ncmi_audit.training.loop import Run, diverged, fit
 from ncmi_audit.training.monitor import Monitor
+from ncmi_audit.training.networks import has_grouped_convolutions
 from ncmi_audit.training.objective import Classifier, Distillation, Objective
 
 _SGD_OVER_ADAMW = 30
@@ -51,7 +52,7 @@ def autocast_for(precision: str, device: torch.device, network: nn.Module) -> to
     if device.type == "cuda":
         return torch.bfloat16 if has_bfloat16(device) else torch.float16
     # A CPU trains depthwise convolutions at half the speed in bfloat16.
-    depthwise = any(isinstance(layer, nn.Conv2d) and layer.groups > 1 for layer in network.modules())
+    depthwise = has_grouped_convolutions(network)
     return torch.bfloat16 if precision == "mixed" or (has_bfloat16(device) and not depthwise) else None
 
 

@@ -81,7 +81,7 @@ class Search:
         self._source = FloatGraph(model, context, qdq.INT4_OPSET)
         self._quantiser = calibrated(self._source, target)
         self._layers = self._quantiser.layers
-        self._node_of = {layer.node.output[0]: name for name, layer in self._layers.items()}
+        self._node_of = self._quantiser.layer_of
         self._rounder = Rounder(model, context, self._source, sum(layer.macs for layer in self._layers.values()))
         counts = np.cumsum([0, *(self._rounder.weights[name] for name in self._rounder.order)])
         self._shares = counts / sum(layer.weights for layer in self._layers.values())

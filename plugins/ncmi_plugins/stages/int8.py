@@ -183,8 +183,7 @@ class Search:
         module = self.source.in_torch()
         inputs = fitting_inputs(self.context.given, self.context, self.macs)
         by_output = round_each(module, self.source.in_torch(), inputs, (-levels, levels))
-        outputs = {layer.node.output[0]: name for name, layer in self.layers.items()}
-        steps = {outputs[output]: step for output, step in by_output.items() if output in outputs}
+        steps = {name: by_output[output] for output, name in self.quantiser.layer_of.items() if output in by_output}
         return replace(self.quantiser, graph=module.written_into(self.source.graph), steps=steps)
 
     def compensate(self, missed: Degradation) -> Iterator[Candidate]:

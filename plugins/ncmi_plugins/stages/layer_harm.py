@@ -37,8 +37,7 @@ def _in_8_bits(quantiser: Quantiser, name: str, mode: Mode, layer: Any, x: Tenso
 def _estimated(source: FloatGraph, quantiser: Quantiser, mode: Mode, images: int) -> dict[str, float]:
     """For the layers that the executor holds as such."""
     module = source.in_torch()
-    outputs = {name: layer.node.output[0] for name, layer in quantiser.layers.items()}
-    names = {output: name for name, output in outputs.items() if output in module.weighted}
+    names = {output: name for output, name in quantiser.layer_of.items() if output in module.weighted}
     changed = {key: partial(_in_8_bits, quantiser, name, mode, module.weighted[key]) for key, name in names.items()}
     found = harms(module, source.to_logits, source.inputs[:images].to(source.device), changed) if changed else {}
     return {names[output]: harm for output, harm in found.items()}

@@ -11,6 +11,7 @@ from torch import nn
 from ncmi_audit.contracts import Candidate, Stage, StageContext, Subject, Trainable, TrainConfig
 from ncmi_audit.options import Options, TrainOptions
 from ncmi_audit.record import Audit, TrainingRecord, Verdict
+from ncmi_audit.toolkit import has_grouped_convolutions
 from ncmi_plugins.stages.head import MOST_IMAGES, fit_head
 from ncmi_plugins.stages.options import LearnOptions
 from ncmi_plugins.stages.search import Search
@@ -31,7 +32,7 @@ def _has_batch_norm(module: nn.Module) -> bool:
 
 def bears_new_statistics(module: nn.Module) -> bool:
     """Mobile networks lose more from new batch-norm statistics than they gain; plain ResNets gain."""
-    return not any(isinstance(layer, nn.Conv2d) and layer.groups > 1 for layer in module.modules())
+    return not has_grouped_convolutions(module)
 
 
 def _needs_adamw(module: nn.Module) -> bool:

@@ -11,9 +11,9 @@ from torch import nn
 from ncmi_audit.contracts import Budget, Candidate, StageContext, Subject, TrainConfig
 from ncmi_audit.errors import Diverged, Unsupported, brief
 from ncmi_audit.record import Exhibits, Finding, Table
+from ncmi_audit.toolkit import has_grouped_convolutions
 from ncmi_plugins.onnx_graph.executor import executor_for
 from ncmi_plugins.stages.float_graph import Compressor, FloatGraph
-from ncmi_plugins.stages.learn import bears_new_statistics
 from ncmi_plugins.stages.lent_norm import batch_norm_lent
 from ncmi_plugins.stages.options import PruneOptions
 from ncmi_plugins.stages.thinning import Aim, Pruner
@@ -53,7 +53,7 @@ def _description(pruner: Pruner) -> tuple[str, dict[str, float | None], Exhibits
 def _recovery(pruner: Pruner, module: nn.Module) -> TrainConfig:
     """For a convolutional network."""
     small = pruner.total("MACs") <= _SMALL_MACS and pruner.total("size") <= _SMALL_WEIGHTS
-    return _SMALL_NETWORK if small and bears_new_statistics(module) else _RECOVERY
+    return _SMALL_NETWORK if small and not has_grouped_convolutions(module) else _RECOVERY
 
 
 def pruned(source: FloatGraph, importance: str, aims: Callable[[Pruner], list[Aim]]) -> Trainee:

@@ -154,6 +154,11 @@ class Quantiser:
     steps: Mapping[str, np.ndarray] = field(default_factory=dict)
     four_bit: frozenset[str] = frozenset()  # of those
 
+    @property
+    def layer_of(self) -> dict[str, str]:
+        """Each layer's name by its first output, which is what the executor calls it."""
+        return {layer.node.output[0]: name for name, layer in self.layers.items()}
+
     def integer_nodes(self, plan: Plan) -> list[NodeProto]:
         ranged = self.statistics.ranges.keys()
         return [n for n in integer_nodes(self.graph, plan, self.target) if ranged >= {n.input[0], n.output[0]}]
