@@ -13,14 +13,15 @@ from overfitted import MODEL, flags
 
 from ncmi_audit.contracts import TrainConfig, TrainOptions
 
-EPOCHS, BATCH = 12, 256
-LONGER = {"epochs": EPOCHS, "train_batch_size": BATCH}
+STEPS, BATCH = 3000, 128  # those of our default
 PEER_SETTINGS = list(itertools.product((True, False), (0.02, 0.1)))  # global ranking, and the rate
 
 
-def ours(seed, **length):
-    name = "-".join(map(str, ["pruning/ours", *length.values(), seed]))
-    return audit(name, "compress", shared(MODEL), method="prune", **length, **flags(seed))
+def ours(seed):
+    record = audit(f"pruning/ours-{seed}", "compress", shared(MODEL), method="prune", **flags(seed))
+    (training,) = record["training"]
+    assert (training["steps"], training["settings"]["batch_size"]) == (STEPS, BATCH), "the peer must get as many"
+    return record
 
 
 def halve(network, head, across_layers):
@@ -34,14 +35,14 @@ def halve(network, head, across_layers):
         pruner.step()
 
 
-def peer(seed, across_layers, lr, epochs):
+def peer(seed, across_layers, lr, steps):
     """Top-1 on the selection and the sign-off images. It trains in the product's loop, with cross-entropy alone."""
-    if not (path := WORK / "pruning" / f"peer-{across_layers}-{lr}-{epochs}-{seed}.json").exists():
+    if not (path := WORK / "pruning" / f"peer-{across_layers}-{lr}-{steps}-{seed}.json").exists():
         with opened(shared(MODEL), **flags(seed)) as (job, model):
             context = context_of(job, model, "prune")
             copy = model.trainable()
             halve(copy.module.cpu().eval(), copy.head, across_layers)
-            config = TrainConfig(lr=lr, epochs=epochs, batch_size=BATCH, weight_decay=5e-4)
+            config = TrainConfig(lr=lr, steps=steps, batch_size=BATCH, weight_decay=5e-4)
             context.fit("peer", copy.module, copy.head, config, TrainOptions(loss="ce"))
             pruned = context.subject(copy)
             geometry = model.recipe.geometry
@@ -55,18 +56,16 @@ def peer(seed, across_layers, lr, epochs):
 
 
 def best_peer_settings():
-    return max(PEER_SETTINGS, key=lambda settings: peer(0, *settings, epochs=1.5)[0])
+    return max(PEER_SETTINGS, key=lambda settings: peer(0, *settings, steps=STEPS // 6)[0])
 
 
 def main():
-    default = [ours(0)]
-    longer = [ours(seed, **LONGER) for seed in range(3)]
+    default = [ours(seed) for seed in range(3)]
     settings = best_peer_settings()
     rows = {
         "Original": [1 - scores(default[0], 0)["error"]],
         "`prune`": [1 - scores(record)["error"] for record in default],
-        f"`prune --epochs {EPOCHS}`": [1 - scores(record)["error"] for record in longer],
-        f"Torch-Pruning {settings}, {EPOCHS} epochs": [peer(seed, *settings, EPOCHS)[1] for seed in range(3)],
+        f"Torch-Pruning {settings}": [peer(seed, *settings, STEPS)[1] for seed in range(3)],
     }
     table("Half the MACs", ["Model", "Top-1 %"], [[name, spread(each, scale=100)] for name, each in rows.items()])
     print("Times faster:", spread(speedups(cifar100_resnet56(), [record["output"] for record in default])))

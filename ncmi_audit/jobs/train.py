@@ -17,8 +17,9 @@ from ncmi_audit.record import TrainingRecord
 from ncmi_audit.subject.subject import Subject
 from ncmi_audit.training.checkpoint import Checkpoint
 from ncmi_audit.training.loop import Run
+from ncmi_audit.training.networks import autocast_for
 from ncmi_audit.training.objective import Distillation, Teacher
-from ncmi_audit.training.setup import TrainingTask, autocast_for, overridden, train
+from ncmi_audit.training.setup import TrainingTask, overridden, train
 
 _TEMPERATURE = 4.0
 

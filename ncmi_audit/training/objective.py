@@ -1,7 +1,7 @@
 """What is trained, as a function from pixels to logits, and the terms of its loss."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 
 import torch
@@ -11,8 +11,10 @@ from torch.nn import functional
 from ncmi_audit.contracts import Batch
 from ncmi_audit.data.pixels import unit_pixels
 from ncmi_audit.devices import autocast
+from ncmi_audit.errors import Unsupported
 from ncmi_audit.measures.divergence import divergence
 from ncmi_audit.subject.subject import Subject
+from ncmi_audit.training.networks import autocast_for
 
 
 def distillation(student: Tensor, teacher: Tensor, temperature: float, teacher_only: bool) -> Tensor:
@@ -29,7 +31,23 @@ class Teacher:
     def __init__(self, subject: Subject, order: Tensor | None = None) -> None:
         self.subject = subject
         self._order = order
+        self._logits: Callable[[Tensor], Tensor] = subject
+        self._device = subject.device
+        self._dtype: torch.dtype | None = None
 
+    def speed_up(self, precision: str, device: torch.device, student_dtype: torch.dtype | None) -> None:
+        """Work in half precision where training does. ONNX Runtime cannot, so a float graph moves to torch."""
+        if not self.subject.is_onnx:
+            self._dtype = student_dtype
+            return
+        with suppress(Unsupported):
+            network = self.subject.trainable().module
+            if dtype := autocast_for(precision, device, network):
+                self._logits = Classifier(self.subject, network, None).to(device).eval()
+                self._device = device
+                self._dtype = dtype
+
+    @torch.no_grad()
     def __call__(self, images: Tensor) -> Tensor:
         geometry = self.subject.recipe.geometry
         if geometry.grey and images.shape[1] == 3:
@@ -38,7 +56,8 @@ class Teacher:
         if images.shape[2:] != geometry.size:
             mode = "bicubic" if geometry.interpolation == "bicubic" else "bilinear"
             images = functional.interpolate(unit_pixels(images), geometry.size, mode=mode, antialias=True)
-        logits = self.subject(images.expand(-1, 1 if geometry.grey else 3, -1, -1))
+        with autocast(self._device, self._dtype):
+            logits = self._logits(images.expand(-1, 1 if geometry.grey else 3, -1, -1))
         return logits if self._order is None else logits[:, self._order]
 
 
@@ -74,11 +93,9 @@ class Distillation:
     weight: float
     teacher_only: bool
 
-    def teach(self, dtype: torch.dtype | None, batch: Batch, *_: object) -> TaughtBatch:
+    def teach(self, batch: Batch, *_: object) -> TaughtBatch:
         """The last transform: a teacher may run in another runtime, which no recorded step could hold."""
-        with autocast(self.teacher.subject.device, dtype):
-            taught = self.teacher(batch.clean)
-        return TaughtBatch(batch.images, batch.labels, batch.clean, taught.to(batch.images.device))
+        return TaughtBatch(batch.images, batch.labels, batch.clean, self.teacher(batch.clean).to(batch.images.device))
 
     def __call__(self, logits: Tensor, batch: Batch) -> Tensor:
         assert isinstance(batch, TaughtBatch)

@@ -16,7 +16,6 @@ from ncmi_audit.data.crops import RandomCrops, larger_than_input
 from ncmi_audit.data.pixels import Pixels, batched
 from ncmi_audit.data.resident import resident
 from ncmi_audit.data.sampling import balanced_subset
-from ncmi_audit.devices import has_bfloat16
 from ncmi_audit.errors import AuditError
 from ncmi_audit.options import Options, TrainOptions
 from ncmi_audit.record import Epoch, TrainingRecord
@@ -24,7 +23,6 @@ from ncmi_audit.subject.subject import Subject
 from ncmi_audit.training import augment
 from ncmi_audit.training.loop import Run, diverged, fit
 from ncmi_audit.training.monitor import Monitor
-from ncmi_audit.training.networks import has_grouped_convolutions
 from ncmi_audit.training.objective import Classifier, Distillation, Objective
 
 _SGD_OVER_ADAMW = 30
@@ -44,16 +42,6 @@ def overridden(config: TrainConfig, options: TrainOptions) -> TrainConfig:
         batch_size=options.train_batch_size or config.batch_size,
     )
     return replace(config, epochs=options.epochs, steps=None) if options.epochs else config
-
-
-def autocast_for(precision: str, device: torch.device, network: nn.Module) -> torch.dtype | None:
-    if precision == "fp32":
-        return None
-    if device.type == "cuda":
-        return torch.bfloat16 if has_bfloat16(device) else torch.float16
-    # A CPU trains depthwise convolutions at half the speed in bfloat16.
-    depthwise = has_grouped_convolutions(network)
-    return torch.bfloat16 if precision == "mixed" or (has_bfloat16(device) and not depthwise) else None
 
 
 @dataclass
@@ -209,9 +197,11 @@ class _Session:
 def train(network: nn.Module, head: nn.Linear | None, task: TrainingTask) -> TrainingRecord:
     """Train the network in place, and leave it on the CPU in eval mode."""
     session = _Session(network, head, task)
+    if task.distillation:
+        task.distillation.teacher.speed_up(task.options.precision, task.run.device, task.run.autocast)
     features = partial(getattr, session.classifier, "features")
     objective = Objective(session.loss, features, [task.distillation] if task.distillation else [])
-    teaching = [partial(task.distillation.teach, task.run.autocast)] if task.distillation else []
+    teaching = [task.distillation.teach] if task.distillation else []
     config = replace(session.config, transforms=[session.augment, *session.config.transforms, *teaching])
     replayable = session.loss is None or getattr(session.loss, "replayable", False)
     run = replace(task.run, observe=session.observe, observe_every=session.observe_every(), replayable=replayable)

@@ -19,6 +19,7 @@ from PIL import Image
 from ncmi_audit.jobs import train as training_job
 from ncmi_audit.training import augment
 from ncmi_audit.training.muon import orthogonalised
+from ncmi_audit.training.objective import Teacher
 from tests.support.commands import invoke, job, refusal, run, words
 from tests.support.world import NAMES, STATED, Wrapped, as_inputs, draw, export, logits_of, trained, write_folder
 
@@ -201,6 +202,22 @@ def test_a_teacher_with_its_own_preprocessing_and_class_order_teaches(world, dis
     answers = np.array(NAMES)[logits_of(world.images).argmax(1)]
     alone, taught = (np.mean([row["predicted"] for row in report.rows[-150:]] != answers) for report in reports)
     assert taught < 0.7 * alone, "the student must come to agree with its teacher"
+
+
+@pytest.mark.parametrize("precision", ["fp32", "mixed"])
+def test_an_onnx_teacher_works_in_the_precision_of_training(world, precision, monkeypatch):
+    lessons = []
+    teach = Teacher.__call__
+
+    def watched(teacher, images):
+        lessons.append((teach(teacher, images), teacher.subject(images)))
+        return lessons[-1][0]
+
+    monkeypatch.setattr(Teacher, "__call__", watched)
+    job("train", arch=world.arch, data=world.root, teacher=world.model, epochs=1, precision=precision, device="cpu")
+    taught, exact = lessons[0]
+    assert (taught - exact).norm() < 0.03 * exact.norm() and not taught.requires_grad
+    assert torch.equal(taught, exact) == (precision == "fp32")
 
 
 def test_divergence_stops_with_its_cause(world):

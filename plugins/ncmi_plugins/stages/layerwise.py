@@ -64,7 +64,7 @@ class Regression:
     columns: int  # of weights, before any bias
 
     def solution(self) -> Tensor:
-        return self.start + torch.linalg.solve(self.gram, self.pull).T
+        return self.start + torch.cholesky_solve(self.pull, torch.linalg.cholesky(self.gram)).T
 
 
 def _regression(layer: Any, original: Any, pairs: list[tuple[Tensor, Tensor]], kept: list[int] | None) -> Regression:

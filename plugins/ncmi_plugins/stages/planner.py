@@ -44,6 +44,12 @@ def hopeless(history: list[Degradation], limit: float) -> bool:
     return last.likely_drop - last.margin - 2 * max(0, history[-2].likely_drop - last.likely_drop) > limit
 
 
+def best_round(history: list[Degradation]) -> int:
+    """The latest that is not surely worse than another: a few hundred images rank them less well than their length."""
+    least = min(each.likely_drop for each in history)
+    return max(place for place, each in enumerate(history) if each.likely_drop - each.margin <= least)
+
+
 def _graph(candidate: Candidate) -> ModelProto:
     assert isinstance(candidate.model, ModelProto)
     return candidate.model
@@ -218,7 +224,7 @@ class Planner:
                     return _graph(latest)
         if not quantised:
             return start
-        best = min(quantised, key=self._likely_drop)
+        best = list(quantised)[best_round(list(map(self._context.evaluate, quantised)))]
         if not quantised[best]:
             self._quantise(best, budget)
         return _graph(best)
