@@ -115,6 +115,7 @@ class StageContext(Protocol):
     budget: Budget  # from --max-size-mb and --max-latency-ms, allowing for what later stages will save
     device: torch.device
     can_train: bool  # there are training images
+    training_images: int
     new_classes: bool  # an earlier stage has given the model other classes than it was trained on
     loss_options: Options | None  # those of the loss that the stage's options name
 

@@ -57,6 +57,7 @@ class Context:
         self.budget = _budget(job, step)
         self.device = job.device
         self.can_train = job.images.train is not None
+        self.training_images = len(job.images.train or ())
         # An earlier stage that may cost accuracy has spent part of the limit already.
         self.limit = (job.settings.max_drop or 0) / 100 / (2 if job.accuracy_spent else 1)
 

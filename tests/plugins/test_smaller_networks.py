@@ -148,8 +148,11 @@ def test_unlabelled_images_join_the_labelled_ones_and_need_a_trained_model(world
     assert "as unlabelled images" in refusal("compress", world.model, data=world.root, unlabelled=world.model)
 
 
-@pytest.mark.parametrize(("most_weights", "optimizer"), [(1e6, "muon"), (100, "sgd")])
-def test_only_a_small_pruned_network_recovers_under_muon(world, monkeypatch, most_weights, optimizer):
+@pytest.mark.parametrize(
+    ("most_weights", "many", "optimizer"), [(1e6, 200, "muon"), (100, 200, "sgd"), (100, 50, "muon")]
+)
+def test_muon_recovers_a_small_network_or_one_with_many_images(world, monkeypatch, most_weights, many, optimizer):
+    monkeypatch.setattr("ncmi_plugins.stages.prune._MANY_PER_CLASS", many)
     monkeypatch.setattr("ncmi_plugins.stages.prune._SMALL_WEIGHTS", most_weights)
     report = compress(export(oversized(), "model.onnx"), data=world.root, method="prune")
     assert report.json["training"][0]["settings"]["optimizer"] == optimizer

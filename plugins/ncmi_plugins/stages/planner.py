@@ -158,7 +158,7 @@ class Planner:
             latency = Aim("latency", 0.95 * allowed.latency, lambda: self._latency_when_quantised(pruner.graph()))
             return [Aim("size", allowed.size, size), latency]
 
-        trainee = pruned(source, self._options.importance, aims)
+        trainee = pruned(source, inner, self._options.importance, aims)
         trainee.name = f"pruned to {inner.size(trainee.graph()) / inner.size(self._whole):.0%}"
         return trainee
 

@@ -8,10 +8,10 @@ from functools import partial
 import torch
 from torch import nn
 
-from ncmi_audit.contracts import Budget, Candidate, StageContext, Subject, TrainConfig
+from ncmi_audit.contracts import Batch, Budget, Candidate, StageContext, Subject, TrainConfig
 from ncmi_audit.errors import Diverged, Unsupported, brief
 from ncmi_audit.record import Exhibits, Finding, Table
-from ncmi_audit.toolkit import has_grouped_convolutions
+from ncmi_audit.toolkit import has_grouped_convolutions, unit_pixels
 from ncmi_plugins.onnx_graph.executor import executor_for
 from ncmi_plugins.stages.float_graph import Compressor, FloatGraph
 from ncmi_plugins.stages.lent_norm import batch_norm_lent
@@ -19,8 +19,20 @@ from ncmi_plugins.stages.options import PruneOptions
 from ncmi_plugins.stages.thinning import Aim, Pruner
 from ncmi_plugins.stages.trainee import Trainee
 
+
+def _mixup(batch: Batch, _: nn.Module, generator: torch.Generator) -> Batch:
+    """Up to half of another image shows through each. The teacher sees the blend too, and says what it now holds."""
+    images = unit_pixels(batch.images)
+    shares = torch.rand(len(images), 1, 1, 1, generator=generator).to(images.device, non_blocking=True) / 2
+    images = torch.lerp(images, images.roll(1, 0), shares)
+    return Batch(images, batch.labels, images)
+
+
 _RECOVERY = TrainConfig(lr=0.01, steps=1500, teacher_temperature=4)
 _WITHOUT_BATCH_NORM = replace(_RECOVERY, optimizer="adamw", lr=1e-4)
+# Muon moves all weights at one pace. That learns more from many images, and forgets more on few.
+_WITH_MANY_IMAGES = replace(_RECOVERY, optimizer="muon", lr=1e-3, weight_decay=0.05, transforms=[_mixup])
+_MANY_PER_CLASS = 200
 # A small network has little to spare, so it has more to learn again. Its steps are cheap, Muon's too.
 _SMALL_NETWORK = replace(_RECOVERY, optimizer="muon", lr=3e-3, weight_decay=0.05, steps=3000, batch_size=128)
 _SMALL_MACS, _SMALL_WEIGHTS = 1e8, 1e6
@@ -50,13 +62,16 @@ def _description(pruner: Pruner) -> tuple[str, dict[str, float | None], Exhibits
     return summary, {"macs_kept": macs_kept, "blocks_dropped": len(pruner.dropped)}, Exhibits(tables=[table])
 
 
-def _recovery(pruner: Pruner, module: nn.Module) -> TrainConfig:
+def _recovery(pruner: Pruner, module: nn.Module, images_per_class: float) -> TrainConfig:
     """For a convolutional network."""
-    small = pruner.total("MACs") <= _SMALL_MACS and pruner.total("size") <= _SMALL_WEIGHTS
-    return _SMALL_NETWORK if small and not has_grouped_convolutions(module) else _RECOVERY
+    if has_grouped_convolutions(module):
+        return _RECOVERY
+    if pruner.total("MACs") <= _SMALL_MACS and pruner.total("size") <= _SMALL_WEIGHTS:
+        return _SMALL_NETWORK
+    return _WITH_MANY_IMAGES if images_per_class >= _MANY_PER_CLASS else _RECOVERY
 
 
-def pruned(source: FloatGraph, importance: str, aims: Callable[[Pruner], list[Aim]]) -> Trainee:
+def pruned(source: FloatGraph, context: StageContext, importance: str, aims: Callable[[Pruner], list[Aim]]) -> Trainee:
     """Thinned until each aim is met, and refitted."""
     try:
         pruner = Pruner(source, importance)
@@ -75,7 +90,9 @@ def pruned(source: FloatGraph, importance: str, aims: Callable[[Pruner], list[Ai
         summary,
         module,
         module.head,
-        _recovery(pruner, module) if convolutional else _WITHOUT_BATCH_NORM,
+        _recovery(pruner, module, context.training_images / context.given.outputs)
+        if convolutional
+        else _WITHOUT_BATCH_NORM,
         lambda: source.finished(module.written_into(runner.model)),
         scores,
         exhibits,
@@ -95,7 +112,7 @@ def pruned_to(
             Aim("latency", budget.latency, lambda: context.latency(pruner.graph())),
         ]
 
-    return pruned(source, importance, aims)
+    return pruned(source, context, importance, aims)
 
 
 class Prune(Compressor):
