@@ -21,6 +21,8 @@ def _refuse_permutation(
     """A good model under the wrong class order looks like a bad one, and NCMI cannot tell."""
     if not lost and balanced_accuracy(*trials.outcomes(chosen, FIRST)) > 0.7:
         return
+    if not lost:  # only recipes that have predicted no worse can hide a better order
+        rivals = [r for r in rivals if trials.correct(r, FIRST).mean() >= trials.correct(chosen, FIRST).mean()]
     classes = len(np.unique(trials.sample.labels))
     size = min(len(trials.sample), max(256, 4 * classes))
     # Under wrong labels the lowest cross-entropy goes to the flattest recipe, so each gets its chance.
@@ -57,7 +59,10 @@ def better_usual_recipe(trials: Trials, chosen: RecipeCandidate, usual: list[Rec
     if trials.correct(chosen, FIRST).mean() > 1 - _FAR_WORSE:
         return None
     rivals = [RecipeCandidate(replace(chosen.subject, recipe=recipe), chosen.mapping) for recipe in usual]
-    best = max(rivals, key=lambda rival: trials.correct(rival, FIRST).mean())
+    mended = {rival: trials.mends(rival.subject, chosen) for rival in rivals}
+    best = max(rivals, key=mended.__getitem__)
+    if mended[best] < _FAR_WORSE / 2 * min(FIRST, len(trials.sample)):
+        return None
     if not (lead := trials.gains(best, chosen, _FAR_WORSE)):
         return None
     return Finding(
@@ -89,8 +94,6 @@ def confirm(
     """The winner of the trials, unless they leave doubt. `stated` says that no recipe had to be guessed."""
     lost = trials.near_chance(chosen)
     rivals = [RecipeCandidate(s, chosen.mapping) for s in subjects if s is not chosen.subject]
-    if not lost:  # only recipes that have predicted no worse can hide a better order
-        rivals = [r for r in rivals if trials.correct(r, FIRST).mean() >= trials.correct(chosen, FIRST).mean()]
     _refuse_permutation(trials, chosen, rivals, lost, stated)
     if lost and not stated:
         raise ClassMismatch(

@@ -10,12 +10,15 @@ from torch import Tensor
 
 from ncmi_audit.contracts import Split
 from ncmi_audit.data.geometry import Geometry
-from ncmi_audit.data.pixels import Pixels
+from ncmi_audit.data.pixels import Indices, Pixels
 from ncmi_audit.measures.statistics import standard_error
 from ncmi_audit.record import ClassMap, Trial
 from ncmi_audit.subject.subject import Subject
 
 FIRST, MOST = 64, 2048
+_GLANCES = (16, 32)  # enough to be rid of recipes that are far off
+_RACE_PIXELS = 128 * 224**2  # for each recipe, unless a quarter of the split is more
+_FIT_MATTERS = 1.5  # times the cross-entropy
 _ROOM = 2**27  # bytes of decoded images, for each of the geometries
 _WORST_LOSS = 100.0  # what a probability of zero, or a NaN, costs a recipe
 
@@ -26,12 +29,18 @@ class RecipeCandidate:
     mapping: int
 
 
+def _but_for_the_fit(candidate: RecipeCandidate) -> tuple:
+    recipe = candidate.subject.recipe
+    return recipe.name, recipe.bgr, recipe.layout, recipe.geometry.shape, candidate.mapping
+
+
 class Trials:
     """Each subject sees the same images in the same order, and none of them twice."""
 
     def __init__(self, split: Split, maps: list[ClassMap], seed: int) -> None:
         self.sample = split.take(np.random.default_rng(seed).permutation(len(split))[:MOST])
         self.maps = maps
+        self._quarter = len(split) // 4
         self.labels = np.array([[m.outputs.get(name, 0) for name in split.classes] for m in maps])[
             :, self.sample.labels
         ]
@@ -53,10 +62,13 @@ class Trials:
     def seen(self, subject: Subject) -> int:
         return len(self._predicted.get(subject, ()))
 
-    def extend(self, subject: Subject, size: int) -> None:
+    def _logits(self, subject: Subject, images: Indices) -> Iterator[Tensor]:
         geometry = subject.recipe.geometry
         pixels = self._pixels.setdefault(geometry, Pixels(self.sample, geometry, keep=True, room=_ROOM))
-        for logits in subject.stream(pixels, range(self.seen(subject), min(size, len(self.sample)))):
+        return subject.stream(pixels, images)
+
+    def extend(self, subject: Subject, size: int) -> None:
+        for logits in self._logits(subject, range(self.seen(subject), min(size, len(self.sample)))):
             self._record(subject, logits.cpu())
 
     def _record(self, subject: Subject, logits: Tensor) -> None:
@@ -78,18 +90,44 @@ class Trials:
     def correct(self, candidate: RecipeCandidate, size: int) -> np.ndarray:
         return np.equal(*self.outcomes(candidate, size)).astype(float)
 
+    def mends(self, subject: Subject, holder: RecipeCandidate) -> int:
+        """How many of the holder's first mistakes it gets right. It can lead by no more, and need see no others."""
+        wrong = np.flatnonzero(self.correct(holder, FIRST) == 0)
+        predicted = [label for logits in self._logits(subject, wrong) for label in logits.argmax(1).tolist()]
+        return int(np.equal(predicted, self.labels[holder.mapping, wrong]).sum())
+
     def behind(self, candidate: RecipeCandidate, leader: RecipeCandidate, size: int) -> bool:
         gap = self.losses(candidate, size) - self.losses(leader, size)
-        return bool(gap.mean() > 3 * standard_error(gap))
+        return bool(gap.mean() > (4 if size in _GLANCES else 3) * standard_error(gap))
 
-    def race(self, candidates: list[RecipeCandidate]) -> RecipeCandidate:
-        """The lowest raw cross-entropy. The sample doubles, and those three paired standard errors behind drop out."""
-        for size in self.sizes():
-            leader = min(candidates, key=lambda candidate: round(float(self.losses(candidate, size).mean()), 6))
+    def _loss(self, candidate: RecipeCandidate, size: int) -> float:
+        return round(float(self.losses(candidate, size).mean()), 6)
+
+    def _heat(self, candidates: list[RecipeCandidate]) -> RecipeCandidate:
+        """The sample doubles, and those clearly behind drop out. Class maps cost no passes, and so race on longer."""
+        area = max(math.prod(candidate.subject.recipe.geometry.size) for candidate in candidates)
+        affordable = max(FIRST, self._quarter, _RACE_PIXELS // area)
+        for size in (*(glance for glance in _GLANCES if glance < len(self.sample)), *self.sizes()):
+            leader = min(candidates, key=lambda candidate: self._loss(candidate, size))
             candidates = [candidate for candidate in candidates if not self.behind(candidate, leader, size)]
+            if size < len(self.sample) and min(2 * size, len(self.sample)) > affordable:
+                candidates = [candidate for candidate in candidates if candidate.subject is leader.subject]
             if len(candidates) == 1:
                 break
         return leader
+
+    def race(self, candidates: list[RecipeCandidate]) -> RecipeCandidate:
+        """The lowest raw cross-entropy. Only the winner under the usual crop tries other ways of fitting the picture.
+
+        If those matter much, that first heat was no fair test, and all race.
+        """
+        geometries = [candidate.subject.recipe.geometry for candidate in candidates]
+        usual = {geometry.shape: geometry for geometry in reversed(geometries)}.values()
+        first = self._heat([each for each in candidates if each.subject.recipe.geometry in usual])
+        later = [each for each in candidates if each.subject.recipe.geometry not in usual]
+        winner = self._heat([first, *(each for each in later if _but_for_the_fit(each) == _but_for_the_fit(first))])
+        unfair = self._loss(first, FIRST) > _FIT_MATTERS * self._loss(winner, FIRST) or self.near_chance(winner, FIRST)
+        return self._heat(candidates) if later and unfair else winner
 
     def gains(self, challenger: RecipeCandidate, holder: RecipeCandidate, points: float) -> float | None:
         """The challenger's lead in accuracy, if it is real and at least `points`."""
