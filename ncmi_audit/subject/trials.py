@@ -17,7 +17,7 @@ from ncmi_audit.subject.subject import Subject
 
 FIRST, MOST = 64, 2048
 _GLANCES = (16, 32)  # enough to be rid of recipes that are far off
-_RACE_PIXELS = 128 * 224**2  # for each recipe, unless a quarter of the split is more
+_RACE_PIXELS = 128 * 224**2  # past this, and a quarter of the split, only a close race goes on
 _FIT_MATTERS = 1.5  # times the cross-entropy
 _ROOM = 2**27  # bytes of decoded images, for each of the geometries
 _WORST_LOSS = 100.0  # what a probability of zero, or a NaN, costs a recipe
@@ -96,22 +96,25 @@ class Trials:
         predicted = [label for logits in self._logits(subject, wrong) for label in logits.argmax(1).tolist()]
         return int(np.equal(predicted, self.labels[holder.mapping, wrong]).sum())
 
-    def behind(self, candidate: RecipeCandidate, leader: RecipeCandidate, size: int) -> bool:
+    def behind(self, candidate: RecipeCandidate, leader: RecipeCandidate, size: int, errors: float = 3) -> bool:
         gap = self.losses(candidate, size) - self.losses(leader, size)
-        return bool(gap.mean() > (4 if size in _GLANCES else 3) * standard_error(gap))
+        return bool(gap.mean() > errors * standard_error(gap))
 
     def _loss(self, candidate: RecipeCandidate, size: int) -> float:
         return round(float(self.losses(candidate, size).mean()), 6)
 
+    def _errors(self, candidate: RecipeCandidate, leader: RecipeCandidate, size: int) -> float:
+        """The standard errors by which it may trail. Another class map costs no passes, and so gets every chance."""
+        if size < FIRST:
+            return 4
+        affordable = max(self._quarter, _RACE_PIXELS // math.prod(candidate.subject.recipe.geometry.size))
+        return 1.25 if 2 * size > affordable and candidate.subject is not leader.subject else 3
+
     def _heat(self, candidates: list[RecipeCandidate]) -> RecipeCandidate:
-        """The sample doubles, and those clearly behind drop out. Class maps cost no passes, and so race on longer."""
-        area = max(math.prod(candidate.subject.recipe.geometry.size) for candidate in candidates)
-        affordable = max(FIRST, self._quarter, _RACE_PIXELS // area)
+        """The sample doubles, and those that are behind drop out."""
         for size in (*(glance for glance in _GLANCES if glance < len(self.sample)), *self.sizes()):
             leader = min(candidates, key=lambda candidate: self._loss(candidate, size))
-            candidates = [candidate for candidate in candidates if not self.behind(candidate, leader, size)]
-            if size < len(self.sample) and min(2 * size, len(self.sample)) > affordable:
-                candidates = [candidate for candidate in candidates if candidate.subject is leader.subject]
+            candidates = [c for c in candidates if not self.behind(c, leader, size, self._errors(c, leader, size))]
             if len(candidates) == 1:
                 break
         return leader

@@ -209,3 +209,19 @@ def test_unreadable_images_are_all_listed_or_skipped_for_every_model(world, val)
 def test_an_image_past_the_pixel_limit_is_refused_by_name(world, val, side):
     Image.new("1", (side, side)).save(val / "cat" / "huge.png")
     assert "cat/huge.png is past the limit" in refusal("run", world.model, data=val, skip_unreadable=True)
+
+
+def test_the_normalisation_is_found_even_where_the_usual_crop_cuts_the_subject_off(world):
+    """The model reads only a strip at the left of a wide picture, which a centre crop leaves out."""
+    framed = np.random.default_rng(0).integers(2, size=(150, 8, 32, 3), dtype=np.uint8) * 255
+    framed[:, :, :8] = world.images
+    write_folder(Path("val"), framed.repeat(4, 1).repeat(2, 2), world.labels)
+    export(Wrapped(before=lambda x: 2 * x[:, :, ::4, :8] / 255 - 1), "model.onnx", torch.zeros(1, 3, 32, 32))
+    assert run("model.onnx", data="val").model["preprocessing"]["description"] == "0-255, 32×32 by plain resize"
+
+
+def test_recipes_that_are_far_off_see_few_images_and_only_the_best_tries_another_resize(world):
+    write_folder(Path("val"), world.images.repeat(4, 1).repeat(4, 2), world.labels)
+    trials = run(world.model, data="val").model["preprocessing"]["trials"]
+    assert [trial["samples"] < 64 for trial in trials if "0-255" in trial["recipe"]] == [True]
+    assert sum("plain resize" in trial["recipe"] and "BGR" not in trial["recipe"] for trial in trials) == 1
