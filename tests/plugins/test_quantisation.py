@@ -108,6 +108,23 @@ def test_int4_is_standard_onnx_and_seven_times_smaller(world, monkeypatch, devic
     assert "already quantised" in refusal("compress", report.json["output"], data=world.root)
 
 
+@pytest.mark.parametrize("in_float", [0.95, 2.0])
+def test_int4_keeps_the_first_layer_in_float_unless_that_is_slower(world, monkeypatch, in_float):
+    def first_is_integer(graph):
+        made_by = surgery.producers(graph)
+        first = next(node for node in graph.node if node.op_type == "Conv")
+        return made_by[first.input[1]].op_type == "DequantizeLinear" if first.input[1] in made_by else False
+
+    def latency(graph):
+        integers = any(node.op_type == "QuantizeLinear" for node in graph.node)
+        return 1.0 if first_is_integer(graph) else in_float if integers else 5.0
+
+    time_by(monkeypatch, latency)
+    model = export(oversized(), "model.onnx")
+    compress(model, data=world.root, method="int4", max_size_mb=0.1, max_drop=10, output="small.onnx")
+    assert latency(onnx.load("small.onnx").graph) == min(1.0, in_float)
+
+
 def test_int4_spends_a_size_limit_on_the_layer_that_needs_eight_bits(world):
     network = trained()
     with torch.no_grad():  # the same function, but one of the head's inputs takes all of its levels

@@ -14,7 +14,7 @@ from ncmi_audit.record import Exhibits, Table
 from ncmi_plugins.onnx_graph.executor import GraphModule
 from ncmi_plugins.stages import qdq
 from ncmi_plugins.stages.float_graph import Compressor, FloatGraph, shuffled
-from ncmi_plugins.stages.int8 import calibrated, usual_plan
+from ncmi_plugins.stages.int8 import calibrated, integer_plans
 from ncmi_plugins.stages.layerwise import matrix_of, regressions, set_matrix
 from ncmi_plugins.stages.options import TargetOptions
 from ncmi_plugins.stages.rounding import FOUR_BITS, fitting_inputs, round_each, round_layer
@@ -22,6 +22,7 @@ from ncmi_plugins.stages.sensitivity import harms, ranking_images
 from ncmi_plugins.stages.targets import TARGETS, Target
 
 _RUNG = 0.06  # of the weights
+_QUICKER = 0.9  # of the latency
 _ADVICE = {
     "max_drop": "Give more calibration images (--train, --calibration-samples), or use --method int8.",
     "max_class_drop": "Give training images of that class with --train, or use --method int8.",
@@ -86,16 +87,26 @@ class Search:
         counts = np.cumsum([0, *(self._rounder.weights[name] for name in self._rounder.order)])
         self._shares = counts / sum(layer.weights for layer in self._layers.values())
 
-    def _graph(self, count: int, integer: bool, refit: bool = False) -> ModelProto:
+    def _built(self, count: int, plan: qdq.Plan, refit: bool = False) -> ModelProto:
         graph, steps = (self._rounder.refitted if refit else self._rounder.rounded)(count)
         steps = {self._node_of[output]: step for output, step in steps.items()}
         quantiser = replace(self._quantiser, graph=graph, steps=steps, four_bit=frozenset(steps))
-        plan: qdq.Plan = usual_plan(self._layers) if integer else dict.fromkeys(self._layers, "stored")
         return self._source.finished(quantiser.build(plan))
 
     @cached_property
-    def _bears_integers(self) -> bool:
-        return len(self._layers) > 1 and self._context.evaluate(self._graph(0, integer=True)).passes
+    def _integer_plan(self) -> qdq.Plan | None:
+        """None if the model cannot bear integers. The first layer stays in float unless that is clearly slower."""
+        context = self._context
+        usual, whole = integer_plans(self._layers)
+        if len(self._layers) < 2 or not context.evaluate(careful := self._built(0, usual)).passes:
+            return None
+        bold = self._built(0, whole)
+        quicker = context.latency(bold) < _QUICKER * context.latency(careful)
+        return whole if quicker and context.evaluate(bold).passes else usual
+
+    def _graph(self, count: int, integer: bool, refit: bool = False) -> ModelProto:
+        plan = self._integer_plan if integer else None
+        return self._built(count, plan or dict.fromkeys(self._layers, "stored"), refit)
 
     def _table(self, count: int) -> Table:
         rounder = self._rounder
@@ -134,14 +145,14 @@ class Search:
             return self._context.size(self._graph(count, integer)) <= size
 
         most = len(self._rounder.order)
-        for integer in [True, False] if self._bears_integers else [False]:
+        for integer in [True, False] if self._integer_plan else [False]:
             count = bisect_left(range(most), True, key=fits)
             for refit in [False, True] if count else [False]:
                 yield self._candidate(count, integer, refit)
 
     def smallest(self) -> Iterator[Candidate]:
         """Bisect on the share in four bits, then see how much further a refit goes."""
-        integer = self._context.goal == "latency" and self._bears_integers
+        integer = self._context.goal == "latency" and bool(self._integer_plan)
         wanted = np.arange(self._shares[-1], 0, -_RUNG)
         rungs = sorted({0, *np.searchsorted(self._shares, wanted).tolist()})
         low, high = -1, len(rungs)
@@ -156,7 +167,7 @@ class Search:
             if not (yield from self._offer(count, integer, refit=True)):
                 break
             best = count, True
-        if not integer and self._bears_integers:
+        if not integer and self._integer_plan:
             yield self._candidate(best[0], True, best[1])
 
 

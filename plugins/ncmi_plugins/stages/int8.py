@@ -83,6 +83,11 @@ def usual_plan(layers: dict[str, qdq.Layer]) -> Plan:
     return {name: "integer" if place else "stored" for place, name in enumerate(layers)}
 
 
+def integer_plans(layers: dict[str, qdq.Layer]) -> list[Plan]:
+    """Only timing tells which is quicker: after a float layer, ONNX Runtime runs an integer MaxPool very slowly."""
+    return [usual_plan(layers), dict.fromkeys(layers, "integer")]
+
+
 class Search:
     """Its generators yield each new candidate as it is made."""
 

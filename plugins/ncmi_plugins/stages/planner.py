@@ -16,7 +16,7 @@ from ncmi_plugins.stages.distil import picked_student
 from ncmi_plugins.stages.float_graph import Compressor, FloatGraph
 from ncmi_plugins.stages.fp16 import Fp16
 from ncmi_plugins.stages.int4 import Int4
-from ncmi_plugins.stages.int8 import Int8, calibrated, usual_plan
+from ncmi_plugins.stages.int8 import Int8, calibrated, integer_plans
 from ncmi_plugins.stages.options import PlanOptions
 from ncmi_plugins.stages.prune import pruned
 from ncmi_plugins.stages.students import student_of
@@ -142,7 +142,7 @@ class Planner:
             return context.latency(graph)
         inner = context.inner(graph, Budget(), context.limit)
         quantiser = calibrated(FloatGraph(inner.given, inner), self._target, images=8)
-        return min(context.latency(graph), context.latency(quantiser.build(usual_plan(quantiser.layers))))
+        return min(map(context.latency, [graph, *map(quantiser.build, integer_plans(quantiser.layers))]))
 
     def _pruned(self, start: ModelProto, budget: Budget) -> Trainee:
         inner = self._context.inner(start, budget, self._context.limit)
