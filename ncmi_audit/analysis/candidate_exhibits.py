@@ -22,15 +22,15 @@ class Choice:
             return "chosen"
         if row is self.given or self.limit is None:
             return ""
-        if not row.degradation.passes:
+        found = row.degradation
+        in_doubt = found.likely_drop <= self.limit < found.likely_drop + found.margin
+        if not (found.passes or in_doubt):
             return "too lossy"
-        return (
-            "too large"
-            if row.size > self.budget.size
-            else "too slow"
-            if row.latency > self.budget.latency
-            else "passes"
-        )
+        if row.size > self.budget.size:
+            return "too large"
+        if row.latency > self.budget.latency:
+            return "too slow"
+        return "passes" if found.passes else "not sure to pass"
 
 
 def _chart(choice: Choice, cost: str, label: str, kind: Format) -> Chart:

@@ -8,6 +8,8 @@ from unittest.mock import Mock
 
 import pytest
 
+from ncmi_audit.analysis.candidate_exhibits import Choice
+from ncmi_audit.contracts import Budget
 from ncmi_audit.jobs import publish, sign_off
 from ncmi_plugins.stages import planner
 from tests.support.commands import invoke, run
@@ -102,6 +104,16 @@ def test_a_near_miss_goes_on_and_a_hopeless_run_does_not(drops, verdict):
 @pytest.mark.parametrize(("drops", "best"), [([0.02, 0.01], 1), ([0.01, 0.014], 1), ([0.03, 0.01, 0.02], 1)])
 def test_the_longest_round_is_taken_unless_it_is_surely_worse(drops, best):
     assert planner.best_round([SimpleNamespace(likely_drop=drop, margin=0.005) for drop in drops]) == best
+
+
+@pytest.mark.parametrize(
+    ("drop", "size", "status"),
+    [(0.002, 1, "passes"), (0.008, 1, "not sure to pass"), (0.008, 3, "too large"), (0.02, 3, "too lossy")],
+)
+def test_a_candidate_that_only_its_margin_fails_is_not_called_lossy(drop, size, status):
+    found = SimpleNamespace(likely_drop=drop, margin=0.005, passes=drop + 0.005 <= 0.01)
+    row = SimpleNamespace(degradation=found, size=size, latency=1)
+    assert Choice(None, [row], None, [], "", 0.01, Budget(size=2)).status(row) == status
 
 
 def test_training_keeps_to_the_minutes(plan, monkeypatch):
