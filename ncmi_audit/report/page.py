@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+from functools import cache
 from importlib.resources import files
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -147,7 +148,9 @@ def _learning(runs: list[TrainingRecord]) -> list[Chart]:
     ]
 
 
-def render(audit: Audit) -> str:
+@cache
+def _environment() -> Environment:
+    """It keeps the compiled templates."""
     environment = Environment(
         loader=PackageLoader("ncmi_audit.report"),
         autoescape=True,
@@ -164,10 +167,16 @@ def render(audit: Audit) -> str:
         "coverage": _coverage,
         "trend": _trend,
     }
+    return environment
+
+
+def render(audit: Audit) -> str:
     style, script = (
         (files(__package__) / "templates" / name).read_text(encoding="utf-8") for name in ("page.css", "page.js")
     )
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
-    return environment.get_template("page.html").render(
-        audit=audit, style=Markup(style), script=Markup(script), digest=digest
+    return (
+        _environment()
+        .get_template("page.html")
+        .render(audit=audit, style=Markup(style), script=Markup(script), digest=digest)
     )

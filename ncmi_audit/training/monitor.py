@@ -11,17 +11,26 @@ from ncmi_audit.data.sampling import balanced_subset
 from ncmi_audit.measures.accumulator import measure
 from ncmi_audit.record import Epoch
 
-_SAMPLES, _PER_CORNER = 500, 40
+_FEWEST, _MOST = 120, 500
+_PER_CORNER = 0.08  # of the sample
+_TRAINED_PER_WATCHED = 8
 
 
 class Monitor:
-    def __init__(self, pixels: Pixels, labels: np.ndarray, predict: Callable[[Tensor], Tensor], seed: int) -> None:
+    """`between` is the number of images that are trained on between two looks, which must cost little beside them."""
+
+    def __init__(
+        self, pixels: Pixels, labels: np.ndarray, predict: Callable[[Tensor], Tensor], seed: int, between: int
+    ) -> None:
         self._predict = predict
-        indices = balanced_subset(labels, _SAMPLES, seed)
+        size = min(_MOST, max(_FEWEST, between // _TRAINED_PER_WATCHED))
+        indices = balanced_subset(labels, size, seed)
         self.images = pixels.batch(indices)
         self.labels = torch.from_numpy(labels[indices])
-        self.corners = self._most_entangled(predict(self.images))
-        members = [np.flatnonzero(labels == label)[:_PER_CORNER] for label in self.corners]
+        self._first = predict(self.images)
+        self.growth = 1.0  # of the largest logit, at the latest look
+        self.corners = self._most_entangled(self._first)
+        members = [np.flatnonzero(labels == label)[: round(_PER_CORNER * size)] for label in self.corners]
         self.corner_labels = [corner for corner, own in enumerate(members) for _ in own]
         self._corner_images = pixels.batch(np.concatenate(members)) if members else None
 
@@ -38,9 +47,10 @@ class Monitor:
 
     def observe(self, epoch: float) -> Epoch | None:
         """None if the model no longer gives numbers."""
-        logits = self._predict(self.images)
+        logits = self._predict(self.images) if epoch else self._first
         if not logits.amax(1).isfinite().all():
             return None
+        self.growth = float(logits.amax() / self._first.amax().clamp(min=1))
         now = measure(logits, self.labels)
         triangle = []
         if self._corner_images is not None:

@@ -27,6 +27,8 @@ from ncmi_audit.training.objective import Classifier, Distillation, Objective
 
 _SGD_OVER_ADAMW = 30
 _SMALL_SET = 2000
+_EXPLODED = 1e4
+_JUDGED = 500  # images on which augmentations are tried
 
 
 def overridden(config: TrainConfig, options: TrainOptions) -> TrainConfig:
@@ -69,7 +71,8 @@ class _Session:
         self.steps = min(self.steps, task.config.steps or self.steps)
         self.config = replace(task.config, steps=self.steps, batch_size=batch_size)
         self.classifier = Classifier(task.student, network, head).to(task.run.device)
-        self.monitor = Monitor(task.pixels, self.labels, self.predict, task.run.seed)
+        between = self.observe_every() * batch_size
+        self.monitor = Monitor(task.pixels, self.labels, self.predict, task.run.seed, between)
         self.has_photos = larger_than_input(task.pixels)
         self.augmentations = task.run.ranks.decide(self._choose_augmentations)
         # Where the files hold more than the model is shown, crops are taken from them, and not from the batch.
@@ -90,11 +93,15 @@ class _Session:
     def _choose_augmentations(self) -> list[str]:
         def accuracy(images: Tensor) -> float:
             """Of the model that the stage was given, since the network itself may be damaged."""
-            return float((self.task.student(images).argmax(1).cpu() == self.monitor.labels).float().mean())
+            return float((self.task.student(images).argmax(1).cpu() == labels).float().mean())
 
+        indices = balanced_subset(self.labels, _JUDGED, self.task.run.seed)
+        labels = torch.from_numpy(self.labels[indices])
         classes = self.task.pixels.split.classes
         judge = accuracy if self.config.pretrained else None
-        return augment.choose(self.task.options.augment, self.monitor.images, classes, judge, self.has_photos)
+        return augment.choose(
+            self.task.options.augment, self.task.pixels.batch(indices), classes, judge, self.has_photos
+        )
 
     def augment(self, batch: Batch, _: nn.Module, generator: torch.Generator) -> Batch:
         names = [name for name in self.augmentations if not (self.crops and name == "zoom")]
@@ -158,7 +165,11 @@ class _Session:
             raise diverged("the model's outputs are no longer finite", step, self.config)
         chance = 1 - 1 / len(self.monitor.labels.unique())
         # While batch norm's statistics lag behind the weights, a healthy network can score at chance.
-        if history and not self.config.train_batch_norm and history[0].error < chance / 2 < 0.9 * chance < epoch.error:
+        if not history or self.config.train_batch_norm:
+            return epoch
+        if self.monitor.growth > _EXPLODED:
+            raise diverged(f"its logits have grown {self.monitor.growth:.0g} times", step, self.config)
+        if history[0].error < chance / 2 < 0.9 * chance < epoch.error:
             symptom = f"error on training images rose from {history[0].error:.0%} to {epoch.error:.0%}"
             raise diverged(symptom, step, self.config)
         return epoch

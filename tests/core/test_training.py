@@ -18,6 +18,7 @@ from PIL import Image
 
 from ncmi_audit.jobs import train as training_job
 from ncmi_audit.training import augment
+from ncmi_audit.training.monitor import Monitor
 from ncmi_audit.training.muon import orthogonalised
 from ncmi_audit.training.objective import Teacher
 from tests.support.commands import invoke, job, refusal, run, words
@@ -218,6 +219,16 @@ def test_an_onnx_teacher_works_in_the_precision_of_training(world, precision, mo
     taught, exact = lessons[0]
     assert (taught - exact).norm() < 0.03 * exact.norm() and not taught.requires_grad
     assert torch.equal(taught, exact) == (precision == "fp32")
+
+
+@pytest.mark.parametrize(("between", "watched"), [(100, 120), (2400, 300), (50_000, 500)])
+def test_watching_a_run_costs_little_beside_it(between, watched):
+    labels = np.arange(1000) % 10
+    pixels = Mock(batch=lambda indices: torch.eye(10)[labels[indices]])
+    predict = Mock(side_effect=lambda images: images)
+    monitor = Monitor(pixels, labels, predict, 0, between)
+    assert monitor.observe(0).error == 0 and len(monitor.labels) == watched
+    assert sum(len(call.args[0]) for call in predict.call_args_list) < 1.3 * watched
 
 
 def test_divergence_stops_with_its_cause(world):
