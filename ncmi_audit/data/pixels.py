@@ -24,6 +24,7 @@ Indices = Sequence[int] | np.ndarray
 _SHARE = 16  # images in one worker's task
 _THREADS_SCALE_TO = 3  # cores
 _WORTH_FORKING = 2000  # images
+_UPKEEP = 400  # bytes of Python objects around a kept image
 _TURN = 4  # batches decoded at a time
 _SMALL = 64 * 64  # such images decode mostly under the interpreter lock, where more threads only quarrel
 
@@ -94,7 +95,7 @@ class Pixels:
         """A part that is about to be used, and so is kept."""
         part = Pixels(self.split.take(indices), self.geometry, keep=True)
         part._kept = {new: self._kept[old] for new, old in enumerate(indices.tolist()) if old in self._kept}
-        part._room -= sum(pixels.nbytes for pixels in part._kept.values())
+        part._room -= sum(pixels.nbytes + _UPKEEP for pixels in part._kept.values())
         return part
 
     def shown(self, index: int, whole: Image.Image | np.ndarray) -> np.ndarray:
@@ -102,8 +103,8 @@ class Pixels:
         return self.geometry.apply(whole)
 
     def _keep(self, index: int, pixels: np.ndarray) -> np.ndarray:
-        if pixels.nbytes <= self._room:
-            self._room -= pixels.nbytes
+        if pixels.nbytes + _UPKEEP <= self._room:
+            self._room -= pixels.nbytes + _UPKEEP
             self._kept[index] = pixels
         return pixels
 

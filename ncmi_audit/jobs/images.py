@@ -19,6 +19,8 @@ from ncmi_audit.record import DataRecord, Finding
 from ncmi_audit.scoring.describe import check_slices
 from ncmi_audit.settings import Settings
 
+_ROOM = 2**27  # bytes. An audited image is decoded only a few times, and a training image in every epoch.
+
 
 def _present(split: Split) -> list[str]:
     return [split.classes[label] for label in np.unique(split.labels)]
@@ -117,7 +119,7 @@ class Images:
         return UnreadableImage(names) if names else first
 
     def pixels(self, name: str, geometry: Geometry) -> Pixels:
-        return self._pixels.setdefault((name, geometry), Pixels(self.splits[name], geometry, self.keep))
+        return self._pixels.setdefault((name, geometry), Pixels(self.splits[name], geometry, self.keep, _ROOM))
 
     def check_overlap(self, geometry: Geometry) -> None:
         """Where a train split is audited beside the sign-off split."""

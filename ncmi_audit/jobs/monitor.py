@@ -127,7 +127,6 @@ def monitor(request: Request) -> Outcome | None:
         split = job.images.readable(
             split.source, split.take(proportional_subset(split.labels, limit or len(split), job.settings.seed))
         )
-        job.images.keep = True
         job.images.fix()
         for each in (split, job.images.audited):
             if len(each) < _FEWEST:

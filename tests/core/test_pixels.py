@@ -159,5 +159,5 @@ def test_probes_and_caches_budget_in_bytes():
     large = type("Large", (), {"example": torch.empty(1, 3, 2048, 2048), "macs": 1})
     assert len(probe_subset([large], np.arange(100) % 5, combine({}, {}), spread=False)) == 5
     split = Split("", list("abcd"), np.zeros(4), ["x"], lambda _: np.zeros((8, 8, 3), np.float32))
-    pixels = Pixels(split, Geometry((8, 8)), keep=True, room=2 * 8 * 8 * 3 * 4)
+    pixels = Pixels(split, Geometry((8, 8)), keep=True, room=2500)
     assert len(pixels.batch(range(4))) == 4 and len(pixels._kept) == 2
