@@ -1,39 +1,47 @@
-"""Whole processes on the CIFAR-100 test folder: against a plain loop, and with probes against without."""
+"""Whole processes. Name scoring, probes or resnet50 to run only some.
+
+On the CIFAR-100 test folder, scoring is held against a plain loop, and a default audit against foolbox and Captum.
+On 500 photos, a ResNet-50's default audit is held against its scoring alone.
+"""
 
 import statistics
-import subprocess
 import sys
 from pathlib import Path
 
-from common import CIFAR100, WORK, command, rows, seconds, shared, table, write_folder
+import features
+from common import CIFAR100, WORK, command, exported, rows, seconds, shared, table, write_folder
 
 
-def main():
-    model, data = (
-        shared("models/cifar100_resnet20.onnx"),
-        write_folder(WORK / "data/cifar100/test", *rows("cifar100", "test")),
-    )
+def timed(line):
+    return seconds(lambda: features.process(line))
+
+
+def scoring():
+    model = shared("models/cifar100_resnet20.onnx")
+    data = write_folder(WORK / "data/cifar100/test", *rows("cifar100", "test"))
     plain = [sys.executable, Path(__file__).with_name("plain_loop.py"), model, data, *CIFAR100.values()]
-    flags = {"data": data, "device": "cpu", "out": WORK / "speed", **CIFAR100}
-
-    def timed(line):
-        return seconds(lambda: subprocess.run(line, check=True, capture_output=True))
-
-    lines = [*([*plain, str(workers)] for workers in range(3)), command("run", model, probes="none", **flags)]
+    own = command("run", model, data=data, probes="none", device="cpu", out=WORK / "speed", **CIFAR100)
+    lines = [*([*plain, workers] for workers in range(3)), own]
     *loops, ours = map(statistics.median, zip(*(list(map(timed, lines)) for _ in range(3)), strict=True))
-    loop, best = min(loops), loops.index(min(loops))
-    full = timed(command("run", model, **flags))
-    body = [
-        [f"plain loop, at its best of {best} workers", f"{loop:.1f}", ""],
-        ["run --probes none", f"{ours:.1f}", f"{loop / ours:.2f} times as fast"],
-        [
-            "run",
-            f"{full:.1f}",
-            f"{full / ours:.1f} times as long; a {(WORK / 'speed/report.html').stat().st_size / 1e6:.1f} MB report",
-        ],
-    ]
-    table("Whole processes", ["Command", "Seconds", "Against the row above"], body)
+    return ours, min(loops)
+
+
+def probes():
+    task = features.prepared("cifar100", "cifar100", (0, 0), 100, "resnet56", None, 32)
+    return features.whole_processes("audit", task)
+
+
+def resnet50():
+    flags = {"data": shared("data/photos"), "limit": 500, "device": "cpu", "out": WORK / "speed"}
+    model = exported("resnet50.tv_in1k")
+    return timed(command("run", model, **flags)), timed(command("run", model, probes="none", **flags))
+
+
+def main(names):
+    results = {run.__name__: run() for run in (scoring, probes, resnet50) if run.__name__ in names or not names}
+    body = [[name, f"{ours:.1f}", f"{other:.1f}", f"{other / ours:.2f}"] for name, (ours, other) in results.items()]
+    table("Whole processes", ["Run", "Seconds", "The yardstick's", "Times as fast"], body)
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:])

@@ -1,0 +1,143 @@
+"""Every feature, by the command line and by the Python API, on a small and a large input, beside peers.py.
+
+Name inputs or features to run only some. A command is a whole process. A call is made in this one, after all imports.
+"""
+
+import itertools
+import json
+import shutil
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import peers
+import torch
+from common import WORK, command, rows, seconds, shared, table, write_folder
+
+import ncmi_audit
+
+# With the images of each class that go to train and val; up to `most` are tested on.
+INPUTS = {
+    "small": {"data": "cifar10", "cuts": (20, 30), "most": 40, "arch": "resnet20", "student": "small-cnn", "size": 32},
+    "large": {"data": "photos", "cuts": (1, 2), "most": 5, "arch": "resnet34", "student": "resnet18", "size": 224},
+}
+TRAINING = {"epochs": peers.EPOCHS, "lr": peers.RATE, "optimizer": "adamw", "train_batch_size": peers.TRAIN_BATCH}
+# The command, the form of the model that it is given, and its flags.
+FEATURES = {
+    "score": ("run", "onnx", {}),
+    "audit": ("run", "weights", {"probes": None}),
+    "calibrate": ("calibrate", "onnx", {}),
+    "finetune": ("finetune", "weights", TRAINING | {"lam": 0.1, "beta": 0.05, "distil_weight": 0}),
+    "harden": ("finetune", "weights", TRAINING | {"harden": "attack"}),
+    "int8": ("compress", "onnx", {"recover": "never"}),
+    "fp16": ("compress", "onnx", {"method": "fp16"}),
+    "int4": ("compress", "onnx", {"method": "int4"}),
+    "prune": ("compress", "onnx", TRAINING | {"method": "prune"}),
+    "distil": ("compress", "onnx", TRAINING | {"method": "distil"}),
+    "monitor": ("monitor", "onnx", {}),
+}
+CALLS = {
+    "run": ncmi_audit.audit,
+    "calibrate": partial(ncmi_audit.audit, stages=["calibrate"]),
+    "finetune": ncmi_audit.finetune,
+    "compress": ncmi_audit.compress,
+}
+
+
+def pretrained(data, arch, names):
+    """The weights, the names of their outputs, and the mean and std."""
+    if data != "photos":
+        stated = json.loads(shared("expected.json").read_text())[f"{data}_{arch}.pt"]
+        return torch.load(shared(f"models/{data}_{arch}.pt")), names, stated["mean"], stated["std"]
+    import timm
+
+    made = timm.create_model(f"{arch}.tv_in1k", pretrained=True)
+    stated = made.pretrained_cfg
+    return made.state_dict(), timm.data.ImageNetInfo().label_names(), stated["mean"], stated["std"]
+
+
+def prepared(name, data, cuts, most, arch, student, size):
+    """A task as peers.py takes it, which is also in task.json."""
+    root = WORK / "features" / name
+    if not (path := root / "task.json").exists():
+        files, labels, names = rows(data, "test")
+        members = [np.split(np.flatnonzero(labels == label)[:most], cuts) for label in np.unique(labels)]
+        for split, parts in zip(("train", "val", "test"), zip(*members, strict=True), strict=True):
+            if len(chosen := np.concatenate(parts)):
+                write_folder(root / split, [files[i] for i in chosen], labels[chosen], names)
+        weights, classes, mean, std = pretrained(data, arch, names)
+        task = {"root": str(root), "arch": arch, "student": student, "size": size, "batch": 64 if size < 100 else 8}
+        task |= {"classes": classes, "mean": mean, "std": std}
+        task |= {"weights": str(root / "model.pt"), "onnx": str(root / "model.onnx")}
+        torch.save(weights, task["weights"])
+        peers.export(SimpleNamespace(**task), peers.network(SimpleNamespace(**task))[1], task["onnx"])
+        path.write_text(json.dumps(task))
+    return SimpleNamespace(**json.loads(path.read_text()))
+
+
+def job(feature, task):
+    """The command's name, its model, and its flags."""
+    name, form, own = FEATURES[feature]
+    flags = {"data": Path(task.root, "test"), "probes": "none", "device": "cpu", "out": Path(task.root, "out")}
+    flags |= {key: ",".join(map(str, getattr(task, key))) for key in ("mean", "std")}
+    flags |= {"size": task.size, "resize": "crop", "crop": 0.875} if task.size == 224 else {}
+    flags |= {"arch": task.arch} if form == "weights" else {}
+    flags |= {"student": task.student} if feature == "distil" else {}
+    flags |= {"reference": Path(task.root, "val"), "probes": None} if feature == "monitor" else {}
+    return name, getattr(task, form), {key: value for key, value in (flags | own).items() if value is not None}
+
+
+def process(line):
+    """Exit status 3 is a verdict."""
+    if (result := subprocess.run(list(map(str, line)), capture_output=True, text=True)).returncode not in (0, 3):
+        sys.exit(result.stderr)
+
+
+def whole_processes(feature, task):
+    """Our seconds, and the peer's if there is one. It probes as many images as we did."""
+    name, model, flags = job(feature, task)
+    shutil.rmtree(flags["out"], ignore_errors=True)
+    ours = seconds(lambda: process(command(name, model, **flags)))
+    probes = json.loads((flags["out"] / "audit.json").read_text())["models"][0]["probes"]
+    task.probed = max((probe["samples"] for probe in probes.values()), default=0)
+    (path := Path(task.root, "task.json")).write_text(json.dumps(vars(task)))
+    return ours, hasattr(peers, feature) and seconds(lambda: process([sys.executable, peers.__file__, feature, path]))
+
+
+def calls(feature, task, warm):
+    name, model, flags = job(feature, task)
+    if name not in CALLS:
+        return None
+    data = flags.pop("data")
+    shutil.rmtree(flags["out"], ignore_errors=True)
+    ours = seconds(lambda: CALLS[name](model, data, **flags))
+    theirs = hasattr(peers, feature) and seconds(lambda: getattr(peers, feature)(task))
+    return (ours, theirs) if warm else calls(feature, task, warm=True)
+
+
+def cells(times):
+    if times is None:
+        return ["", ""]
+    ours, theirs = times
+    return [f"{ours:.1f}", f"{theirs / ours:.2f}" if theirs else ""]
+
+
+def main(names):
+    body = []
+    imported = set()
+    inputs, features = ([name for name in known if name in names] or known for known in (INPUTS, FEATURES))
+    for size, feature in itertools.product(inputs, features):
+        task = prepared(size, **INPUTS[size])
+        row = [*cells(whole_processes(feature, task)), *cells(calls(feature, task, warm=feature in imported))]
+        imported.add(feature)
+        body.append([feature, size, *row])
+        print(*body[-1], file=sys.stderr)
+    headings = ["Feature", "Input", "Command, seconds", "Times as fast", "Call, seconds", "Times as fast"]
+    table("Every feature beside its peer", headings, body)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
