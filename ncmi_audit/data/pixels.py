@@ -76,6 +76,10 @@ def _stacked(images: list[np.ndarray], pinned: bool = False) -> Tensor:
     return batch
 
 
+def _cost(pixels: np.ndarray) -> int:
+    return pixels.nbytes + _UPKEEP
+
+
 def cache_bytes() -> int:
     """Enough for a default fine-tune at 224 pixels, if a quarter of this rank's share of the memory is that much."""
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 8 * 2**30
@@ -95,7 +99,7 @@ class Pixels:
         """A part that is about to be used, and so is kept."""
         part = Pixels(self.split.take(indices), self.geometry, keep=True)
         part._kept = {new: self._kept[old] for new, old in enumerate(indices.tolist()) if old in self._kept}
-        part._room -= sum(pixels.nbytes + _UPKEEP for pixels in part._kept.values())
+        part._room -= sum(map(_cost, part._kept.values()))
         return part
 
     def shown(self, index: int, whole: Image.Image | np.ndarray) -> np.ndarray:
@@ -103,8 +107,8 @@ class Pixels:
         return self.geometry.apply(whole)
 
     def _keep(self, index: int, pixels: np.ndarray) -> np.ndarray:
-        if pixels.nbytes + _UPKEEP <= self._room:
-            self._room -= pixels.nbytes + _UPKEEP
+        if (cost := _cost(pixels)) <= self._room:
+            self._room -= cost
             self._kept[index] = pixels
         return pixels
 

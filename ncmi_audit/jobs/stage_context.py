@@ -56,8 +56,8 @@ class Context:
         self.goal = job.settings.goal
         self.budget = _budget(job, step)
         self.device = job.device
-        self.can_train = job.images.train is not None
         self.training_images = len(job.images.train or ())
+        self.can_train = self.training_images > 0
         # An earlier stage that may cost accuracy has spent part of the limit already.
         self.limit = (job.settings.max_drop or 0) / 100 / (2 if job.accuracy_spent else 1)
 

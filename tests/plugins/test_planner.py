@@ -101,7 +101,9 @@ def test_a_near_miss_goes_on_and_a_hopeless_run_does_not(drops, verdict):
     assert planner.hopeless([SimpleNamespace(likely_drop=drop, margin=0.005) for drop in drops], 0.01) == verdict
 
 
-@pytest.mark.parametrize(("drops", "best"), [([0.02, 0.01], 1), ([0.01, 0.014], 1), ([0.03, 0.01, 0.02], 1)])
+@pytest.mark.parametrize(
+    ("drops", "best"), [([0.02, 0.01], 1), ([0.01, 0.014], 1), ([0.03, 0.01, 0.02], 1), ([0.01, 0.02], 0)]
+)
 def test_the_longest_round_is_taken_unless_it_is_surely_worse(drops, best):
     assert planner.best_round([SimpleNamespace(likely_drop=drop, margin=0.005) for drop in drops]) == best
 

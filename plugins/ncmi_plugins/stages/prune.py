@@ -62,12 +62,13 @@ def _description(pruner: Pruner) -> tuple[str, dict[str, float | None], Exhibits
     return summary, {"macs_kept": macs_kept, "blocks_dropped": len(pruner.dropped)}, Exhibits(tables=[table])
 
 
-def _recovery(pruner: Pruner, module: nn.Module, images_per_class: float) -> TrainConfig:
+def _recovery(pruner: Pruner, module: nn.Module, context: StageContext) -> TrainConfig:
     """For a convolutional network."""
     if has_grouped_convolutions(module):
         return _RECOVERY
     if pruner.total("MACs") <= _SMALL_MACS and pruner.total("size") <= _SMALL_WEIGHTS:
         return _SMALL_NETWORK
+    images_per_class = context.training_images / context.given.outputs
     return _WITH_MANY_IMAGES if images_per_class >= _MANY_PER_CLASS else _RECOVERY
 
 
@@ -90,9 +91,7 @@ def pruned(source: FloatGraph, context: StageContext, importance: str, aims: Cal
         summary,
         module,
         module.head,
-        _recovery(pruner, module, context.training_images / context.given.outputs)
-        if convolutional
-        else _WITHOUT_BATCH_NORM,
+        _recovery(pruner, module, context) if convolutional else _WITHOUT_BATCH_NORM,
         lambda: source.finished(module.written_into(runner.model)),
         scores,
         exhibits,
