@@ -10,6 +10,7 @@ import statistics
 import subprocess
 import sys
 import time
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -78,9 +79,7 @@ def audit(name: str, *words: object, **flags: object) -> dict[str, Any]:
     done, same = folder / "audit.json", folder / "command.json"
     if not (same.exists() and json.loads(same.read_text()) == line[1:]):
         print(f"running {name}", file=sys.stderr, flush=True)
-        result = subprocess.run(line, capture_output=True, text=True)
-        if result.returncode not in (0, 3):
-            sys.exit(result.stderr)
+        process_seconds(line)
         same.write_text(json.dumps(line[1:]))
     return json.loads(done.read_text())
 
@@ -139,17 +138,24 @@ def table(title: str, headings: Sequence[str], body: Iterable[Sequence[object]])
         print("| " + " | ".join(map(str, row)) + " |", flush=True)
 
 
+def export(network: Any, side: int, path: Path) -> Path:
+    import torch
+
+    axes = {"input_names": ["images"], "output_names": ["logits"], "dynamic_axes": {"images": [0], "logits": [0]}}
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(network, (torch.zeros(1, 3, side, side),), path, dynamo=False, opset_version=17, **axes)
+    return path
+
+
 def exported(name: str) -> Path:
     """A timm model as an ONNX file, with timm's preprocessing in a config.json beside it."""
     if not (path := WORK / "models" / name / f"{name}.onnx").exists():
         import timm
-        import torch
 
         network = timm.create_model(name, pretrained=True).eval()
         path.parent.mkdir(parents=True, exist_ok=True)
         (path.parent / "config.json").write_text(json.dumps({"pretrained_cfg": network.pretrained_cfg}))
-        axes = {"input_names": ["images"], "output_names": ["logits"], "dynamic_axes": {"images": [0], "logits": [0]}}
-        torch.onnx.export(network, (torch.zeros(1, 3, 224, 224),), path, dynamo=False, opset_version=17, **axes)
+        export(network, 224, path)
     return path
 
 
@@ -231,4 +237,12 @@ def speedups(original: Path, others: Sequence[Path | str], folded: Path | None =
 def seconds(work: Callable[[], object]) -> float:
     began = time.perf_counter()
     work()
+    return time.perf_counter() - began
+
+
+def process_seconds(line: Sequence[object]) -> float:
+    """Exit status 3 is a verdict."""
+    began = time.perf_counter()
+    if (result := subprocess.run(list(map(str, line)), capture_output=True, text=True)).returncode not in (0, 3):
+        sys.exit(result.stderr)
     return time.perf_counter() - began

@@ -6,7 +6,6 @@ Name inputs or features to run only some. A command is a whole process. A call i
 import itertools
 import json
 import shutil
-import subprocess
 import sys
 from functools import partial
 from pathlib import Path
@@ -15,7 +14,7 @@ from types import SimpleNamespace
 import numpy as np
 import peers
 import torch
-from common import WORK, command, rows, seconds, shared, table, write_folder
+from common import WORK, command, export, process_seconds, rows, seconds, shared, table, write_folder
 
 import ncmi_audit
 
@@ -73,7 +72,7 @@ def prepared(name, data, cuts, most, arch, student, size):
         task |= {"classes": classes, "mean": mean, "std": std}
         task |= {"weights": str(root / "model.pt"), "onnx": str(root / "model.onnx")}
         torch.save(weights, task["weights"])
-        peers.export(SimpleNamespace(**task), peers.network(SimpleNamespace(**task))[1], task["onnx"])
+        export(peers.network(SimpleNamespace(**task))[1], size, task["onnx"])
         path.write_text(json.dumps(task))
     return SimpleNamespace(**json.loads(path.read_text()))
 
@@ -90,21 +89,15 @@ def job(feature, task):
     return name, getattr(task, form), {key: value for key, value in (flags | own).items() if value is not None}
 
 
-def process(line):
-    """Exit status 3 is a verdict."""
-    if (result := subprocess.run(list(map(str, line)), capture_output=True, text=True)).returncode not in (0, 3):
-        sys.exit(result.stderr)
-
-
 def whole_processes(feature, task):
     """Our seconds, and the peer's if there is one. It probes as many images as we did."""
     name, model, flags = job(feature, task)
     shutil.rmtree(flags["out"], ignore_errors=True)
-    ours = seconds(lambda: process(command(name, model, **flags)))
+    ours = process_seconds(command(name, model, **flags))
     probes = json.loads((flags["out"] / "audit.json").read_text())["models"][0]["probes"]
     task.probed = max((probe["samples"] for probe in probes.values()), default=0)
     (path := Path(task.root, "task.json")).write_text(json.dumps(vars(task)))
-    return ours, hasattr(peers, feature) and seconds(lambda: process([sys.executable, peers.__file__, feature, path]))
+    return ours, hasattr(peers, feature) and process_seconds([sys.executable, peers.__file__, feature, path])
 
 
 def calls(feature, task, warm):

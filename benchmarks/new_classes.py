@@ -10,7 +10,7 @@ import sys
 import numpy as np
 import timm
 import torch
-from common import WORK, audit, rows, scores, spread, table, write_folder
+from common import WORK, audit, export, rows, scores, spread, table, write_folder
 from PIL import Image
 from sklearn.linear_model import LogisticRegression
 
@@ -41,9 +41,7 @@ def source_of(model):
         return f"timm:{model}"
     if not (path := WORK / "models" / f"{SIDE}-{model}").exists():
         path.parent.mkdir(parents=True, exist_ok=True)
-        network = network_of(model.removesuffix(".onnx"))
-        axes = {"input_names": ["images"], "dynamic_axes": {"images": [0]}}
-        torch.onnx.export(network, (torch.zeros(1, 3, SIDE, SIDE),), path, dynamo=False, opset_version=17, **axes)
+        export(network_of(model.removesuffix(".onnx")), SIDE, path)
     return path
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import torch
+from common import export
 from torch.nn import functional
 from torch.utils.data import DataLoader, Subset
 from torchvision import datasets, models, transforms
@@ -66,12 +67,6 @@ def outputs(task, model, split="test"):
 def top1(task, model):
     logits, labels = outputs(task, model)
     return float((logits.argmax(1) == labels).float().mean())
-
-
-def export(task, module, path):
-    axes = {"input_names": ["images"], "output_names": ["logits"], "dynamic_axes": {"images": [0], "logits": [0]}}
-    torch.onnx.export(module, (torch.zeros(1, 3, task.size, task.size),), path, dynamo=False, opset_version=17, **axes)
-    return path
 
 
 def before_and_after(task, path):
@@ -192,12 +187,12 @@ def prune(task):
     example = torch.zeros(1, 3, task.size, task.size)
     importance = tp.importance.GroupMagnitudeImportance(p=2)
     tp.pruner.GroupNormPruner(model[1], example, importance, pruning_ratio=0.3, ignored_layers=[model[1].fc]).step()
-    return before_and_after(task, export(task, train(task, model, original)[1], Path(task.root, "peer.onnx")))
+    return before_and_after(task, export(train(task, model, original)[1], task.size, Path(task.root, "peer.onnx")))
 
 
 def distil(task):
     student = train(task, network(task, student=True), network(task))
-    return before_and_after(task, export(task, student[1], Path(task.root, "peer.onnx")))
+    return before_and_after(task, export(student[1], task.size, Path(task.root, "peer.onnx")))
 
 
 def monitor(task):

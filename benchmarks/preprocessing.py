@@ -3,9 +3,8 @@
 import shlex
 import shutil
 import statistics
-import subprocess
 
-from common import WORK, audit, command, exported, scores, seconds, shared, table
+from common import WORK, audit, command, exported, process_seconds, scores, shared, table
 
 SEEDS = 5
 
@@ -18,8 +17,7 @@ def main():
     pinned = shlex.split(found[0]["models"][0]["preprocessing"]["flags"])
 
     def timed(seed, *words):
-        line = command("run", model, *words, seed=seed, out=folder / "timed", **flags)
-        return seconds(lambda: subprocess.run(line, check=True, capture_output=True))
+        return process_seconds(command("run", model, *words, seed=seed, out=folder / "timed", **flags))
 
     bare, stated = map(statistics.median, zip(*((timed(s), timed(s, *pinned)) for s in range(3)), strict=True))
     table("Seconds", ["Worked out", "Stated", "Ratio"], [[f"{bare:.1f}", f"{stated:.1f}", f"{bare / stated:.2f}"]])

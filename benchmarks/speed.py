@@ -9,11 +9,7 @@ import sys
 from pathlib import Path
 
 import features
-from common import CIFAR100, WORK, command, exported, rows, seconds, shared, table, write_folder
-
-
-def timed(line):
-    return seconds(lambda: features.process(line))
+from common import CIFAR100, WORK, command, exported, process_seconds, rows, shared, table, write_folder
 
 
 def scoring():
@@ -22,7 +18,7 @@ def scoring():
     plain = [sys.executable, Path(__file__).with_name("plain_loop.py"), model, data, *CIFAR100.values()]
     own = command("run", model, data=data, probes="none", device="cpu", out=WORK / "speed", **CIFAR100)
     lines = [*([*plain, workers] for workers in range(3)), own]
-    *loops, ours = map(statistics.median, zip(*(list(map(timed, lines)) for _ in range(3)), strict=True))
+    *loops, ours = map(statistics.median, zip(*(list(map(process_seconds, lines)) for _ in range(3)), strict=True))
     return ours, min(loops)
 
 
@@ -34,7 +30,9 @@ def probes():
 def resnet50():
     flags = {"data": shared("data/photos"), "limit": 500, "device": "cpu", "out": WORK / "speed"}
     model = exported("resnet50.tv_in1k")
-    return timed(command("run", model, **flags)), timed(command("run", model, probes="none", **flags))
+    return process_seconds(command("run", model, **flags)), process_seconds(
+        command("run", model, probes="none", **flags)
+    )
 
 
 def main(names):

@@ -7,14 +7,13 @@ import io
 import os
 import statistics
 import tempfile
-import warnings
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import onnxruntime
 import torch
-from common import WORK, opened, seconds, table, write_folder
+from common import WORK, export, opened, seconds, table, write_folder
 from PIL import Image
 from torch.utils.data import DataLoader
 from torchvision import datasets, models, transforms
@@ -80,7 +79,7 @@ def run_session(session, inputs):
     """A batch on the GPU is read where it lies."""
     inputs = inputs.contiguous()
     binding = session.io_binding()
-    binding.bind_input("x", inputs.device.type, 0, np.float32, inputs.shape, inputs.data_ptr())
+    binding.bind_input("images", inputs.device.type, 0, np.float32, inputs.shape, inputs.data_ptr())
     binding.bind_output(session.get_outputs()[0].name)
     if inputs.is_cuda:
         torch.cuda.current_stream().synchronize()
@@ -97,12 +96,10 @@ def time_in_layout(network, device, layout):
 def measure(device):
     count = 8192 if device == "cuda" else 128
     network, folder = models.resnet50().eval().requires_grad_(False), photos(count)
-    with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings(action="ignore"), exact_arithmetic():
+    with tempfile.TemporaryDirectory() as scratch, exact_arithmetic():
         weights, graph = Path(scratch, "resnet50.pt"), Path(scratch, "resnet50.onnx")
         torch.save(network.state_dict(), weights)
-        torch.onnx.export(
-            network, (torch.zeros(1, 3, 224, 224),), graph, dynamo=False, input_names=["x"], dynamic_axes={"x": [0]}
-        )
+        export(network, 224, graph)
         layout = min((torch.channels_last, torch.contiguous_format), key=partial(time_in_layout, network, device))
         network.to(device, memory_format=layout)
         results = {
