@@ -78,7 +78,7 @@ def exact_arithmetic() -> Iterator[None]:
         yield
 
 
-def autocast(device: torch.device, dtype: torch.dtype | None) -> AbstractContextManager[None]:
+def autocast(device: torch.device, dtype: torch.dtype | None) -> torch.autocast:
     """It casts the weights afresh each time, since they change."""
     return torch.autocast(device.type, dtype, enabled=dtype is not None, cache_enabled=False)
 

@@ -18,7 +18,7 @@ from ncmi_audit.subject.subject import Subject
 from ncmi_audit.training.checkpoint import Checkpoint
 from ncmi_audit.training.loop import Run
 from ncmi_audit.training.networks import autocast_for
-from ncmi_audit.training.objective import Distillation, Teacher
+from ncmi_audit.training.objective import Distillation, Teacher, in_training_precision
 from ncmi_audit.training.setup import TrainingTask, overridden, train
 
 _TEMPERATURE = 4.0
@@ -36,20 +36,23 @@ def teacher_subject(job: Job, options: TrainOptions) -> Subject:
     return job.teachers[entry.source]
 
 
-def _load_teacher(job: Job, student: Subject, options: TrainOptions) -> Teacher:
-    teacher = teacher_subject(job, options)
+def _output_order(teacher: Subject, student: Subject) -> torch.Tensor | None:
+    """The teacher's output for each of the student's, unless they agree already."""
     theirs = teacher.class_map.outputs
     order = {output: theirs.get(name, -1) for name, output in student.class_map.outputs.items()}
     if teacher.outputs == student.outputs and all(output == other for output, other in order.items()):
-        return Teacher(teacher)
+        return None
     if missing := [student.output_names[output] for output in range(student.outputs) if order.get(output, -1) < 0]:
         raise AuditError(
             f"The teacher has no output for {listing(missing)}.", "Give a teacher with the student's classes."
         )
-    return Teacher(teacher, torch.tensor([order[output] for output in range(student.outputs)]))
+    return torch.tensor([order[output] for output in range(student.outputs)])
 
 
-def _distillation(teacher: Teacher, temperature: float, options: TrainOptions) -> Distillation:
+def _distillation(
+    subject: Subject, order: torch.Tensor | None, temperature: float, options: TrainOptions, run: Run
+) -> Distillation:
+    teacher = Teacher(subject, in_training_precision(subject, options.precision, run.device, run.autocast), order)
     weight = 1.0 if options.distil_weight is None else options.distil_weight
     return Distillation(teacher, options.distil_temperature or temperature, weight, options.distil == "ttm")
 
@@ -90,20 +93,20 @@ def train_module(
     )
     spreads = bool(step.loss and getattr(registry.load("losses", step.loss), "spreads_outputs", False))
     job.may_loosen |= spreads
+    autocast = autocast_for(options.precision, job.device, module)
+    run = Run(name, job.settings.seed, job.device, autocast, job.ranks, resume=job.settings.resume)
     distillation = None
     if options.distil_weight != 0 and options.teacher:
-        distillation = _distillation(_load_teacher(job, student, options), _TEMPERATURE, options)
+        teacher = teacher_subject(job, options)
+        distillation = _distillation(teacher, _output_order(teacher, student), _TEMPERATURE, options, run)
     elif options.distil_weight != 0 and original and config.teacher_temperature and not spreads:
         # With new classes the original is a mere fitted head, which the model has since overtaken.
-        distillation = _distillation(
-            Teacher(student if job.new_classes else original), config.teacher_temperature, options
-        )
+        teacher = student if job.new_classes else original
+        distillation = _distillation(teacher, None, config.teacher_temperature, options, run)
     loss_options = loss_options or step.loss_options
     if options.loss != step.loss:  # such as a control's
         declared = registry.options("losses", options.loss) if options.loss else None
         loss_options = declared() if declared else None
-    autocast = autocast_for(options.precision, job.device, module)
-    run = Run(name, job.settings.seed, job.device, autocast, job.ranks, resume=job.settings.resume)
     task = TrainingTask(student, pixels, config, options, loss_options, distillation, run)
     run.checkpoint = _checkpoint(job, module, task)
     record = train(module, head, task)

@@ -25,27 +25,26 @@ def distillation(student: Tensor, teacher: Tensor, temperature: float, teacher_o
     return temperature**2 * divergence(target, (student / temperature).log_softmax(1))
 
 
+def in_training_precision(
+    subject: Subject, precision: str, device: torch.device, student_dtype: torch.dtype | None
+) -> Callable[[Tensor], Tensor]:
+    """From pixels to logits. ONNX Runtime has no quick half precision, so a float graph moves to torch for it."""
+    if not subject.is_onnx:
+        return autocast(subject.device, student_dtype)(subject)
+    with suppress(Unsupported):
+        network = subject.trainable().module
+        if dtype := autocast_for(precision, device, network):
+            return autocast(device, dtype)(Classifier(subject, network, None).to(device).eval())
+    return subject
+
+
+@dataclass
 class Teacher:
     """A subject that answers in the student's terms, seeing the same view through its own preprocessing."""
 
-    def __init__(self, subject: Subject, order: Tensor | None = None) -> None:
-        self.subject = subject
-        self._order = order
-        self._logits: Callable[[Tensor], Tensor] = subject
-        self._device = subject.device
-        self._dtype: torch.dtype | None = None
-
-    def speed_up(self, precision: str, device: torch.device, student_dtype: torch.dtype | None) -> None:
-        """Work in half precision where training does. ONNX Runtime cannot, so a float graph moves to torch."""
-        if not self.subject.is_onnx:
-            self._dtype = student_dtype
-            return
-        with suppress(Unsupported):
-            network = self.subject.trainable().module
-            if dtype := autocast_for(precision, device, network):
-                self._logits = Classifier(self.subject, network, None).to(device).eval()
-                self._device = device
-                self._dtype = dtype
+    subject: Subject
+    logits: Callable[[Tensor], Tensor]
+    order: Tensor | None = None  # of its outputs, where it is not the student's
 
     @torch.no_grad()
     def __call__(self, images: Tensor) -> Tensor:
@@ -56,9 +55,8 @@ class Teacher:
         if images.shape[2:] != geometry.size:
             mode = "bicubic" if geometry.interpolation == "bicubic" else "bilinear"
             images = functional.interpolate(unit_pixels(images), geometry.size, mode=mode, antialias=True)
-        with autocast(self._device, self._dtype):
-            logits = self._logits(images.expand(-1, 1 if geometry.grey else 3, -1, -1))
-        return logits if self._order is None else logits[:, self._order]
+        logits = self.logits(images.expand(-1, 1 if geometry.grey else 3, -1, -1))
+        return logits if self.order is None else logits[:, self.order]
 
 
 class Classifier(nn.Module):

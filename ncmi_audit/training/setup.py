@@ -208,8 +208,6 @@ class _Session:
 def train(network: nn.Module, head: nn.Linear | None, task: TrainingTask) -> TrainingRecord:
     """Train the network in place, and leave it on the CPU in eval mode."""
     session = _Session(network, head, task)
-    if task.distillation:
-        task.distillation.teacher.speed_up(task.options.precision, task.run.device, task.run.autocast)
     features = partial(getattr, session.classifier, "features")
     objective = Objective(session.loss, features, [task.distillation] if task.distillation else [])
     teaching = [task.distillation.teach] if task.distillation else []
