@@ -66,6 +66,14 @@ def test_a_latency_limit_is_met_without_giving_up_more_than_needed(plan):
     assert report.json["tuning"][0]["method"] == "calibrate" and all(gate["passed"] for gate in report.json["gates"])
 
 
+@pytest.mark.parametrize(
+    ("passed", "plans"), [([(0.0, 9)], 0), ([(0.0, 9), (0.9, 1)], 1), ([(1.0, 0), (0.9, 1)], 2), ([], 0)]
+)
+def test_pruning_counts_on_no_speed_that_would_cost_the_accuracy(passed, plans):
+    scores = [{"integer_mac_share": share, "protected_layers": protected} for share, protected in passed]
+    assert planner.bearable_plans([SimpleNamespace(scores=each) for each in scores]) == plans
+
+
 def test_auto_goes_on_halving_while_accuracy_holds(plan):
     report = plan(method="auto", epochs=3, status=None)
     rows = candidates(report)

@@ -84,7 +84,10 @@ def usual_plan(layers: dict[str, qdq.Layer]) -> Plan:
 
 
 def integer_plans(layers: dict[str, qdq.Layer]) -> list[Plan]:
-    """Only timing tells which is quicker: after a float layer, ONNX Runtime runs an integer MaxPool very slowly."""
+    """The more accurate first.
+
+    Only timing tells which is quicker: after a float layer, ONNX Runtime runs an integer MaxPool very slowly.
+    """
     return [usual_plan(layers), dict.fromkeys(layers, "integer")]
 
 

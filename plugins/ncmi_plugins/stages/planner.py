@@ -50,6 +50,12 @@ def best_round(history: list[Degradation]) -> int:
     return max(place for place, each in enumerate(history) if each.likely_drop - each.margin <= least)
 
 
+def bearable_plans(accurate: list[Candidate]) -> int:
+    """How many of `integer_plans` a pruned network can count on, by the whole one's candidates that passed."""
+    integer = [each.scores for each in accurate if (each.scores.get("integer_mac_share") or 0) > 0.5]
+    return max((1 if scores["protected_layers"] else 2 for scores in integer), default=0)
+
+
 def _graph(candidate: Candidate) -> ModelProto:
     assert isinstance(candidate.model, ModelProto)
     return candidate.model
@@ -66,7 +72,7 @@ class Planner:
         self._whole = context.given.model.to_onnx(context.given.example)
         self.found: list[Candidate] = []
         self._quantising = 0.0  # seconds that the whole model took
-        self._integers_pay = False
+        self._bearable_plans = 0
         self.obstacle = "hopeless"
 
     def _left(self) -> float:
@@ -138,11 +144,12 @@ class Planner:
 
     def _latency_when_quantised(self, graph: ModelProto) -> float:
         context = self._context
-        if not self._integers_pay:
+        if not self._bearable_plans:
             return context.latency(graph)
         inner = context.inner(graph, Budget(), context.limit)
         quantiser = calibrated(FloatGraph(inner.given, inner), self._target, images=8)
-        return min(map(context.latency, [graph, *map(quantiser.build, integer_plans(quantiser.layers))]))
+        plans = integer_plans(quantiser.layers)[: self._bearable_plans]
+        return min(map(context.latency, [graph, *map(quantiser.build, plans)]))
 
     def _pruned(self, start: ModelProto, budget: Budget) -> Trainee:
         inner = self._context.inner(start, budget, self._context.limit)
@@ -246,7 +253,7 @@ class Planner:
         began = time.monotonic()
         self._quantise(None, budget)
         self._quantising = time.monotonic() - began
-        self._integers_pay = any((each.scores.get("integer_mac_share") or 0) > 0.5 for each in self._passing(Budget()))
+        self._bearable_plans = bearable_plans(self._passing(Budget()))
         unchanged = Candidate("unchanged", self._whole, "Nothing smaller kept its accuracy.")
         if not self._met(budget) and (not self.found or (budget and self._fits(unchanged, budget))):
             self._offer(unchanged)
