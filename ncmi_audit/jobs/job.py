@@ -131,9 +131,13 @@ class Job:
 
     def agreed(self, models: list[Model], resolve: Callable[[], list[Subject]], on_cpu: bool = False) -> list[Subject]:
         """The leader resolves the models for all ranks, each of which keeps its own copies of them."""
-        blanks = self.ranks.decide(lambda: [replace(subject, model=None) for subject in resolve()])  # type: ignore[arg-type]
-        subjects = [replace(s, model=model, name=model_name(s.entry)) for s, model in zip(blanks, models, strict=False)]
+        if self.ranks.count == 1:
+            subjects = resolve()
+        else:
+            blanks = self.ranks.decide(lambda: [replace(subject, model=None) for subject in resolve()])  # type: ignore[arg-type]
+            subjects = [replace(blank, model=model) for blank, model in zip(blanks, models, strict=False)]
         for subject in subjects:
+            subject.name = model_name(subject.entry)
             if self.settings.device == "cuda" and not on_cpu and subject.takes_images and subject.device.type != "cuda":
                 raise AuditError(
                     f"CUDA was asked for, but {subject.entry.source} could only run on the CPU: ONNX Runtime cannot "

@@ -3,13 +3,14 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ncmi_audit.data.pixels import Pixels
+from ncmi_audit.data.pixels import Pixels, batched
 from ncmi_audit.devices import cores_left_to
 from ncmi_audit.distributed import Ranks
 from ncmi_audit.errors import AuditError, listing
@@ -65,6 +66,16 @@ def _blocks(batches: Iterable[Tensor]) -> Iterator[Tensor]:
         yield torch.cat(held)
 
 
+def _stream(subject: Subject, pixels: Pixels, shard: range) -> Iterator[Tensor]:
+    """Images that settled the preprocessing are not run again."""
+    if not (subject.tried and subject.tried.split is pixels.split):
+        return subject.stream(pixels, shard)
+    known = subject.tried.logits
+    fresh = chain.from_iterable(subject.stream(pixels, [index for index in shard if index not in known]))
+    rows = (known[index] if index in known else next(fresh) for index in shard)
+    return (torch.stack(list(islice(rows, len(part)))) for part in batched(shard, subject.batch_size))
+
+
 def logits_of(
     subject: Subject,
     pixels: Pixels,
@@ -74,7 +85,7 @@ def logits_of(
 ) -> LogitStore:
     """`observe` is shown each block of logits on its device, with the index of its first image."""
     store = LogitStore(scratch, subject.outputs)
-    batches = track(subject.stream(pixels, shard), f"Scoring {subject.name}", -(-len(shard) // subject.batch_size))
+    batches = track(_stream(subject, pixels, shard), f"Scoring {subject.name}", -(-len(shard) // subject.batch_size))
     with cores_left_to(subject.model.facts.execution_provider):
         for logits in _blocks(batches):
             start = shard.start + store.rows

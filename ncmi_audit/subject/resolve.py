@@ -267,6 +267,7 @@ def resolve(
         subject.findings += filter(None, [order or better_usual_recipe(trials, chosen, usual)])
     if not known or (origins.get("mean") == DETECTED and not ours):
         subject.findings.append(_detected(subject))
+    subject.tried = trials.tried(subject)
     return subject
 
 

@@ -23,6 +23,14 @@ class ModelFailure(AuditError):
     """The model would not run on a batch."""
 
 
+@dataclass(frozen=True)
+class Tried:
+    """What a subject answered while its preprocessing was being settled."""
+
+    split: Split
+    logits: dict[int, Tensor]  # by the image's index
+
+
 @dataclass(eq=False)
 class Subject:
     """Call it with N×C×H×W pixels, uint8 or floats in [0, 1], to get N×outputs logits on its device."""
@@ -40,6 +48,7 @@ class Subject:
     preprocessing: Preprocessing | None = None
     findings: list[Finding] = field(default_factory=list)
     example: Tensor = field(default_factory=lambda: torch.empty(0))  # a few real images, as the model takes them
+    tried: Tried | None = field(default=None, init=False)  # no changed copy inherits it
 
     def __post_init__(self) -> None:
         self._constants: dict[torch.device, tuple[Tensor, Tensor]] = {}

@@ -1,6 +1,7 @@
 """Trying recipes and class maps on a seeded sample, to let the evidence choose."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -13,13 +14,15 @@ from ncmi_audit.data.geometry import Geometry
 from ncmi_audit.data.pixels import Indices, Pixels
 from ncmi_audit.measures.statistics import standard_error
 from ncmi_audit.record import ClassMap, Trial
-from ncmi_audit.subject.subject import Subject
+from ncmi_audit.subject.subject import Subject, Tried
 
 FIRST, MOST = 64, 2048
 _GLANCES = (16, 32)  # enough to be rid of recipes that are far off
 _RACE_PIXELS = 128 * 224**2  # past this, and a quarter of the split, only a close race goes on
 _FIT_MATTERS = 1.5  # times the cross-entropy
 _ROOM = 2**27  # bytes of decoded images, for each of the geometries
+_KEPT_LOGITS = 2**19  # for each subject
+_WORTH_KEEPING = 0.02  # of the split
 _WORST_LOSS = 100.0  # what a probability of zero, or a NaN, costs a recipe
 
 
@@ -38,7 +41,9 @@ class Trials:
     """Each subject sees the same images in the same order, and none of them twice."""
 
     def __init__(self, split: Split, maps: list[ClassMap], seed: int) -> None:
-        self.sample = split.take(np.random.default_rng(seed).permutation(len(split))[:MOST])
+        self._split = split
+        self._drawn = np.random.default_rng(seed).permutation(len(split))[:MOST]
+        self.sample = split.take(self._drawn)
         self.maps = maps
         self._quarter = len(split) // 4
         self.labels = np.array([[m.outputs.get(name, 0) for name in split.classes] for m in maps])[
@@ -47,6 +52,7 @@ class Trials:
         self._pixels: dict[Geometry, Pixels] = {}
         self._losses: dict[Subject, np.ndarray] = {}  # maps × images
         self._predicted: dict[Subject, np.ndarray] = {}
+        self._kept = defaultdict[Subject, list[Tensor]](list)
 
     def sizes(self, most: int = MOST) -> Iterator[int]:
         size = FIRST
@@ -70,6 +76,13 @@ class Trials:
     def extend(self, subject: Subject, size: int) -> None:
         for logits in self._logits(subject, range(self.seen(subject), min(size, len(self.sample)))):
             self._record(subject, logits.cpu())
+            if self.seen(subject) * subject.outputs <= _KEPT_LOGITS:
+                self._kept[subject].extend(logits)
+
+    def tried(self, subject: Subject) -> Tried | None:
+        """Its logits so far, if they spare scoring enough work."""
+        logits = dict(zip(self._drawn.tolist(), self._kept[subject], strict=False))
+        return Tried(self._split, logits) if len(logits) >= _WORTH_KEEPING * len(self._split) else None
 
     def _record(self, subject: Subject, logits: Tensor) -> None:
         start = self.seen(subject)

@@ -4,6 +4,7 @@ import io
 import json
 import shlex
 import shutil
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -16,9 +17,10 @@ from torchvision import transforms
 
 from ncmi_audit.data.geometry import Geometry, open_picture
 from ncmi_audit.data.images import as_image
+from ncmi_audit.subject.subject import Subject
 from tests.support.commands import refusal, run
 from tests.support.properties import seeded
-from tests.support.world import STATED, Wrapped, export, trained, truth, write_folder
+from tests.support.world import STATED, Wrapped, draw, export, trained, truth, write_folder
 
 
 def channels(*values):
@@ -47,6 +49,22 @@ def test_an_unstated_recipe_is_found_and_its_flags_pin_it(world, name):
     pinned = run("model.onnx", *shlex.split(recipe["flags"]), data=world.val)
     pinned.matches(world.truth, 1e-3)
     assert set(pinned.model["preprocessing"]["origins"].values()) == {"flags"}
+
+
+def test_images_that_settled_the_recipe_are_not_run_again_nor_taken_for_another_splits(world, monkeypatch):
+    seen = Counter()
+    call = Subject.__call__
+
+    def counted(subject, images):
+        seen[subject] += len(images)
+        return call(subject, images)
+
+    monkeypatch.setattr(Subject, "__call__", counted)
+    report = run(world.model, data=world.root, **STATED)
+    report.matches(world.truth)
+    train = report.model["splits"]["train"]
+    assert train["cross_entropy"] == pytest.approx(truth(*draw(60, seed=1))["cross_entropy"], rel=1e-4)
+    assert max(seen.values()) == len(world.labels) + train["samples"]
 
 
 def test_a_copy_is_fed_as_its_parent_and_another_model_as_it_needs(world):
