@@ -5,6 +5,7 @@ Both run once, in step, and all images wait at each layer with their activations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from ncmi_plugins.onnx_graph.executor import GraphModule
 from ncmi_plugins.onnx_graph.network_operators import padded, window_padding
 
 _BATCH = 16
+_BAND = 256  # rows of a Gram matrix
 _WAITING_VALUES = 2**27  # in the largest input of a layer, over all images
 _FEWEST_ROWS, _ROWS_PER_WEIGHT = 16_384, 4
 _RIDGE, _RIDGE_FOR_FEW_ROWS = 0.005, 0.2
@@ -63,8 +65,26 @@ class Regression:
     start: Tensor
     columns: int  # of weights, before any bias
 
+    @cached_property
+    def order(self) -> Tensor:
+        """Of the columns: any bias, and then the inputs from the quietest to the loudest."""
+        inputs = self.gram.diagonal()[: self.columns].argsort()
+        return torch.cat([torch.arange(self.columns, len(self.gram), device=inputs.device), inputs])
+
+    @cached_property
+    def factor(self) -> Tensor:
+        """Cholesky's, with the columns in `order`."""
+        return torch.linalg.cholesky(self.gram[self.order][:, self.order])
+
     def solution(self) -> Tensor:
-        return self.start + torch.cholesky_solve(self.pull, torch.linalg.cholesky(self.gram)).T
+        return self.start + torch.cholesky_solve(self.pull[self.order], self.factor)[self.order.argsort()].T
+
+
+def _add_lower_half(gram: Tensor, rows: Tensor) -> None:
+    """rowsᵀ·rows is symmetric, and is most of the work."""
+    for start in range(0, len(gram), _BAND):
+        stop = start + _BAND
+        gram[start:stop, :stop].addmm_(rows[:, start:stop].T, rows[:, :stop])
 
 
 def _regression(layer: Any, original: Any, pairs: list[tuple[Tensor, Tensor]], kept: list[int] | None) -> Regression:
@@ -77,9 +97,10 @@ def _regression(layer: Any, original: Any, pairs: list[tuple[Tensor, Tensor]], k
     for seed, (x, original_x) in enumerate(pairs):
         rows = _rows(layer, x, most, seed)
         count += len(rows)
-        gram.addmm_(rows.T, rows)
+        _add_lower_half(gram, rows)
         if layer is not original:
             pull.addmm_(rows.T, _rows(original, original_x, most, seed) @ wanted.T - rows @ start.T)
+    gram = gram.tril() + gram.tril(-1).T
     ridge = _RIDGE + _RIDGE_FOR_FEW_ROWS * len(gram) / count
     gram.diagonal().add_(ridge * gram.diagonal()[: layer.weight[0].numel()].mean() + 1e-8)
     return Regression(gram, pull, start, layer.weight[0].numel())

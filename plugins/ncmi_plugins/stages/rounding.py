@@ -25,23 +25,22 @@ def _scales(weights: Tensor, importance: Tensor, bounds: tuple[int, int]) -> Ten
     return trials.gather(0, torch.stack(errors).argmin(0, keepdim=True))[0]
 
 
-def compensated(matrix: Tensor, gram: Tensor, columns: int, bounds: tuple[int, int]) -> tuple[Tensor, Tensor]:
-    """The matrix with its first `columns` on a grid, and each row's step. `gram` is that of the layer's inputs.
+def compensated(matrix: Tensor, regression: Regression, bounds: tuple[int, int]) -> tuple[Tensor, Tensor]:
+    """The matrix with its weights on a grid, and each row's step.
 
     Columns are rounded in turn, the loudest input's first, and the later ones make up for the error. So does the bias,
     which comes last and is not rounded.
     """
-    scale = _scales(matrix[:, :columns], gram.diagonal()[:columns], bounds)
-    order = torch.arange(len(gram), device=gram.device)
-    order[:columns] = gram.diagonal()[:columns].argsort(descending=True)
+    columns = regression.columns
+    scale = _scales(matrix[:, :columns], regression.gram.diagonal()[:columns], bounds)
+    order = regression.order.flip(0)
     # With gram = R·Rᵀ and R upper triangular, the best value of a column follows from the errors of those before it.
-    backwards = order.flip(0)
-    factor = torch.linalg.cholesky(gram[backwards][:, backwards]).flip(0, 1)
+    factor = regression.factor.flip(0, 1)
     factor = factor / factor.diagonal()
     exact = (matrix[:, order] / scale[:, None]).T.contiguous()
     levels = exact.clone()
-    for start in range(0, len(gram), _BLOCK):
-        stop = min(start + _BLOCK, len(gram))
+    for start in range(0, len(order), _BLOCK):
+        stop = min(start + _BLOCK, len(order))
         levels[start:stop].addmm_(factor[:start, start:stop].T, exact[:start] - levels[:start])
         for column in range(start, min(stop, columns)):
             levels[column].round_().clamp_(*bounds)
@@ -58,7 +57,7 @@ def fitting_inputs(model: Subject, context: StageContext, macs: int) -> Tensor:
 
 def round_layer(layer: nn.Module, matrix: Tensor, regression: Regression, bounds: tuple[int, int]) -> np.ndarray:
     """Give the layer the rounded matrix. Returns its steps."""
-    rounded, scale = compensated(matrix, regression.gram, regression.columns, bounds)
+    rounded, scale = compensated(matrix, regression, bounds)
     set_matrix(layer, rounded)
     return scale.cpu().numpy()
 
