@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import onnx
@@ -14,7 +15,8 @@ from ncmi_audit.measures.divergence import divergence
 from ncmi_plugins.onnx_graph import layers, surgery
 from ncmi_plugins.onnx_graph.executor import GraphModule
 from ncmi_plugins.onnx_graph.runtime import Runner
-from ncmi_plugins.stages.layerwise import matrix_of, regressions
+from ncmi_plugins.stages import int4
+from ncmi_plugins.stages.layerwise import Regression, matrix_of, regressions, set_matrix
 from ncmi_plugins.stages.qdq import integer_share
 from ncmi_plugins.stages.rounding import FOUR_BITS, compensated
 from ncmi_plugins.stages.sensitivity import harms
@@ -33,7 +35,7 @@ def test_compensated_rounding_lies_on_the_grid_and_beats_nearest(device):
     inputs = torch.randn(2000, 20, generator=generator) @ torch.randn(20, 150, generator=generator)
     inputs = (inputs + 0.3 * torch.randn(2000, 150, generator=generator)).to(device)
     weights = torch.randn(8, 150, generator=generator).to(device)
-    rounded, scale = compensated(weights, inputs.T @ inputs, 150, FOUR_BITS)
+    rounded, scale = compensated(weights, Regression(inputs.T @ inputs, 0 * weights.T, weights, 150), FOUR_BITS)
     levels = rounded / scale[:, None]
     nearest = (weights / scale[:, None]).round().clamp(*FOUR_BITS) * scale[:, None]
     assert torch.allclose(levels, levels.round().clamp(-8, 7), atol=1e-4)
@@ -48,6 +50,20 @@ def test_a_refit_recovers_a_spoiled_layer(device, window):
     spoiled.layers[0].weight.data += 1
     ((_, _, regression),) = regressions(spoiled, original, torch.randn(200, 3, 8, 8, device=device))
     assert torch.allclose(regression.solution(), matrix_of(original.layers[0]), atol=0.03)
+
+
+@torch.no_grad()
+def test_a_wide_layer_is_refitted_too(device):
+    torch.manual_seed(0)
+    network = nn.Sequential(nn.Conv2d(3, 40, 1), nn.ReLU(), nn.Conv2d(40, 4, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    original, spoiled = in_torch(network, device), in_torch(network, device)
+    spoiled.layers[1].weight.data *= 2
+    inputs = torch.randn(200, 3, 8, 8, device=device)
+    before = (spoiled(inputs) - original(inputs)).norm()
+    for _, layer, regression in regressions(spoiled, original, inputs):
+        assert torch.equal(regression.gram, regression.gram.T)
+        set_matrix(layer, regression.solution())
+    assert (spoiled(inputs) - original(inputs)).norm() < 0.02 * before
 
 
 def test_the_estimated_harm_is_the_real_one(device):
@@ -123,6 +139,17 @@ def test_int4_keeps_the_first_layer_in_float_unless_that_is_slower(world, monkey
     model = export(oversized(), "model.onnx")
     compress(model, data=world.root, method="int4", max_size_mb=0.1, max_drop=10, output="small.onnx")
     assert latency(onnx.load("small.onnx").graph) == min(1.0, in_float)
+
+
+def test_int4_spends_a_few_bytes_on_integer_arithmetic():
+    """A float candidate passes with up to 6 layers in four bits, or 8 once refitted; an integer one with up to 7."""
+
+    def offer(count, integer, refit=False):
+        yield count, integer, refit
+        return count <= (7 if integer else 8 if refit else 6)
+
+    search = Mock(_shares=np.linspace(0, 1, 11), _offer=offer)
+    assert list(int4.Search.smallest(search))[-3:] == [(9, False, True), (8, True, True), (7, True, True)]
 
 
 def test_int4_spends_a_size_limit_on_the_layer_that_needs_eight_bits(world):

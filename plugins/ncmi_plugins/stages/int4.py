@@ -72,7 +72,7 @@ class Rounder:
                     steps[name] = round_layer(layer, regression.solution(), regression, FOUR_BITS)
                 else:
                     set_matrix(layer, regression.solution())
-            self._refitted = {count: (module.written_into(self._source.graph), steps)}
+            self._refitted[count] = module.written_into(self._source.graph), steps
         return self._refitted[count]
 
 
@@ -162,13 +162,15 @@ class Search:
                 low = middle
             else:
                 high = middle
-        best = rungs[max(low, 0)], False
+        passed = [(rungs[max(low, 0)], False)]
         for count in rungs[high:][:3] if low >= 0 else ():
             if not (yield from self._offer(count, integer, refit=True)):
                 break
-            best = count, True
-        if not integer and self._integer_plan:
-            yield self._candidate(best[0], True, best[1])
+            passed.append((count, True))
+        # Integer arithmetic costs a little accuracy too, which a few more bytes may pay for.
+        for count, refit in reversed(passed) if not integer and self._integer_plan else ():
+            if (yield from self._offer(count, True, refit)):
+                break
 
 
 class Int4(Compressor):
