@@ -38,6 +38,7 @@ FEATURES = {
     "distil": ("compress", "onnx", TRAINING | {"method": "distil"}),
     "monitor": ("monitor", "onnx", {}),
 }
+MAKERS = ("finetune", "compress")
 CALLS = {
     "run": ncmi_audit.audit,
     "calibrate": partial(ncmi_audit.audit, stages=["calibrate"]),
@@ -100,36 +101,42 @@ def whole_processes(feature, task):
     return ours, hasattr(peers, feature) and process_seconds([sys.executable, peers.__file__, feature, path])
 
 
-def calls(feature, task, warm):
+def calls(feature, task):
+    """Our seconds and the peer's; and where a model is made, its top-1 and the peer's."""
     name, model, flags = job(feature, task)
-    if name not in CALLS:
-        return None
     data = flags.pop("data")
     shutil.rmtree(flags["out"], ignore_errors=True)
-    ours = seconds(lambda: CALLS[name](model, data, **flags))
-    theirs = hasattr(peers, feature) and seconds(lambda: getattr(peers, feature)(task))
-    return (ours, theirs) if warm else calls(feature, task, warm=True)
+    results = []
+    ours = seconds(lambda: results.append(CALLS[name](model, data, **flags).audit))
+    theirs = hasattr(peers, feature) and seconds(lambda: results.append(getattr(peers, feature)(task)))
+    audit, *peer = results
+    top1 = [1 - audit.models[-1].splits[audit.sign_off].error, *(after for _, after in peer)] if name in MAKERS else []
+    return (ours, theirs), top1
 
 
-def cells(times):
-    if times is None:
-        return ["", ""]
-    ours, theirs = times
+def cells(ours, theirs):
     return [f"{ours:.1f}", f"{theirs / ours:.2f}" if theirs else ""]
+
+
+def row(feature, size, warm):
+    task = prepared(size, **INPUTS[size])
+    by_command = cells(*whole_processes(feature, task))
+    if FEATURES[feature][0] not in CALLS:
+        return [feature, size, *by_command, "", "", ""]
+    if not warm:
+        calls(feature, task)
+    times, top1 = calls(feature, task)
+    return [feature, size, *by_command, *cells(*times), " and ".join(f"{100 * each:.0f}" for each in top1)]
 
 
 def main(names):
     body = []
-    imported = set()
     inputs, features = ([name for name in known if name in names] or known for known in (INPUTS, FEATURES))
     for size, feature in itertools.product(inputs, features):
-        task = prepared(size, **INPUTS[size])
-        row = [*cells(whole_processes(feature, task)), *cells(calls(feature, task, warm=feature in imported))]
-        imported.add(feature)
-        body.append([feature, size, *row])
+        body.append(row(feature, size, warm=size != next(iter(inputs))))
         print(*body[-1], file=sys.stderr)
-    headings = ["Feature", "Input", "Command, seconds", "Times as fast", "Call, seconds", "Times as fast"]
-    table("Every feature beside its peer", headings, body)
+    times = ["Command, seconds", "Times as fast", "Call, seconds", "Times as fast"]
+    table("Every feature beside its peer", ["Feature", "Input", *times, "Top-1 %: ours and the peer's"], body)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """The CIFAR-100 ResNet-56 at half its MACs, beside Torch-Pruning's own recipe at equal steps.
 
-The images are those of hardening.py: the defaults, and the peer's settings, were chosen on the selection split.
+The images are those of hardening.py: the defaults were chosen on the selection split.
 """
 
 import itertools
@@ -56,7 +56,8 @@ def peer(seed, across_layers, lr, steps):
 
 
 def best_peer_settings():
-    return max(PEER_SETTINGS, key=lambda settings: peer(0, *settings, steps=STEPS // 6)[0])
+    """By short runs on both sets of images, which can only favour the peer."""
+    return max(PEER_SETTINGS, key=lambda settings: sum(peer(0, *settings, steps=STEPS // 6)))
 
 
 def main():
