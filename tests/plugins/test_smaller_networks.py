@@ -149,10 +149,12 @@ def test_unlabelled_images_join_the_labelled_ones_and_need_a_trained_model(world
 
 
 @pytest.mark.parametrize(
-    ("most_weights", "many", "optimizer"), [(1e6, 200, "muon"), (100, 200, "sgd"), (100, 50, "muon")]
+    ("most_weights", "many", "recipe"),
+    [(1e6, 50, ("muon", 3e-3)), (1e6, 200, ("muon", 1e-3)), (100, 50, ("muon", 1e-3)), (100, 200, ("sgd", 0.01))],
 )
-def test_muon_recovers_a_small_network_or_one_with_many_images(world, monkeypatch, most_weights, many, optimizer):
+def test_muon_recovers_a_small_network_or_one_with_many_images(world, monkeypatch, most_weights, many, recipe):
     monkeypatch.setattr("ncmi_plugins.stages.prune._MANY_PER_CLASS", many)
     monkeypatch.setattr("ncmi_plugins.stages.prune._SMALL_WEIGHTS", most_weights)
     report = compress(export(oversized(), "model.onnx"), data=world.root, method="prune")
-    assert report.json["training"][0]["settings"]["optimizer"] == optimizer
+    settings = report.json["training"][0]["settings"]
+    assert (settings["optimizer"], settings["lr"]) == recipe

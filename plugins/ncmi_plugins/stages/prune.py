@@ -30,11 +30,11 @@ def _mixup(batch: Batch, _: nn.Module, generator: torch.Generator) -> Batch:
 
 _RECOVERY = TrainConfig(lr=0.01, steps=1500, teacher_temperature=4)
 _WITHOUT_BATCH_NORM = replace(_RECOVERY, optimizer="adamw", lr=1e-4)
-# Muon moves all weights at one pace. That learns more from many images, and forgets more on few.
-_WITH_MANY_IMAGES = replace(_RECOVERY, optimizer="muon", lr=1e-3, weight_decay=0.05, transforms=[_mixup])
-_MANY_PER_CLASS = 200
+# Muon moves all weights at one pace. That learns more, but a large network forgets more under it on few images.
+_WITH_MIXUP = replace(_RECOVERY, optimizer="muon", lr=1e-3, weight_decay=0.05, transforms=[_mixup])
 # A small network has little to spare, so it has more to learn again. Its steps are cheap, Muon's too.
-_SMALL_NETWORK = replace(_RECOVERY, optimizer="muon", lr=3e-3, weight_decay=0.05, steps=3000, batch_size=128)
+_LONG = replace(_RECOVERY, optimizer="muon", lr=3e-3, weight_decay=0.05, steps=3000, batch_size=128)
+_MANY_PER_CLASS = 200
 _SMALL_MACS, _SMALL_WEIGHTS = 1e8, 1e6
 _NOT_RETRAINED = Finding(
     level="warning",
@@ -66,10 +66,11 @@ def _recovery(pruner: Pruner, module: nn.Module, context: StageContext) -> Train
     """For a convolutional network."""
     if has_grouped_convolutions(module):
         return _RECOVERY
-    if pruner.total("MACs") <= _SMALL_MACS and pruner.total("size") <= _SMALL_WEIGHTS:
-        return _SMALL_NETWORK
-    images_per_class = context.training_images / context.given.outputs
-    return _WITH_MANY_IMAGES if images_per_class >= _MANY_PER_CLASS else _RECOVERY
+    small = pruner.total("MACs") <= _SMALL_MACS and pruner.total("size") <= _SMALL_WEIGHTS
+    many_images = context.training_images / context.given.outputs >= _MANY_PER_CLASS
+    if small and many_images:
+        return _LONG
+    return _WITH_MIXUP if small or many_images else _RECOVERY
 
 
 def pruned(source: FloatGraph, context: StageContext, importance: str, aims: Callable[[Pruner], list[Aim]]) -> Trainee:
