@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from onnx import ModelProto
 
 _LATENCY_MARGIN = 0.93  # the sign-off times the result again
+_CALLS_FOR_A_RATIO = 25  # in each turn
 _SIZE_MARGIN = 300  # bytes, for a temperature
 
 
@@ -112,7 +113,8 @@ class Context:
 
     def _timed(self, model: Trainable | ModelProto) -> float:
         """In turns with the given model, so that a busy moment does not count against it."""
-        given, own = latencies([each.model.bare_call(each.example) for each in (self.given, self.subject(model))])
+        calls = [each.model.bare_call(each.example) for each in (self.given, self.subject(model))]
+        given, own = latencies(calls, most=_CALLS_FOR_A_RATIO)
         return self._given_latency * own / given
 
     def latency(self, graph: ModelProto) -> float:

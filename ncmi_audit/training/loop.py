@@ -23,7 +23,7 @@ from ncmi_audit.training.replay import CudaRecorder, Replay, recordable
 from ncmi_audit.training.update import BatchLoss, CompiledUpdate, MixedPrecision, Update
 
 _CHECK_EVERY = 20  # steps; reading the loss makes the host wait for the device
-_SAVE_EVERY = 60.0  # seconds
+_SAVE_EVERY = 30.0  # seconds
 _STATISTICS_STEPS = 50
 _WORTH_COMPILING = 50_000  # steps
 _WARM_UP = 0.15
@@ -165,10 +165,9 @@ class _Trainer:
                 raise diverged("the loss is no longer finite", self.done, self.config)
             if self.done == self.steps:
                 self.finish_weights(batches)
-            due = self.done == self.steps or self.done % self.run.observe_every == 0
-            if due:
+            if self.done == self.steps or self.done % self.run.observe_every == 0:
                 self.observe()
-            if due or time.monotonic() - saved > _SAVE_EVERY:
+            if self.done == self.steps or time.monotonic() - saved > _SAVE_EVERY:
                 self.save()
                 saved = time.monotonic()
 

@@ -258,7 +258,8 @@ def test_a_killed_run_resumes_to_the_same_weights(world):
     flags = {"arch": "small-cnn", "size": 8, "data": world.root, "epochs": 12, "probes": "none", "device": "cpu"}
     flags["optimizer"] = "muon"  # which has AdamW within it
     job("train", output="whole.pt", **flags)
-    child = subprocess.Popen([sys.executable, "-m", "ncmi_audit", *words("train", output="resumed.pt", **flags)])
+    eager = "import ncmi_audit.training.loop as loop, ncmi_audit.cli as cli; loop._SAVE_EVERY = 0; cli.launch()"
+    child = subprocess.Popen([sys.executable, "-c", eager, *words("train", output="resumed.pt", **flags)])
     while child.poll() is None and not list(Path("reports").glob(".checkpoints/*.pt")):
         time.sleep(0.01)
     child.kill()

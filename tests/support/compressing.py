@@ -24,7 +24,7 @@ def candidates(report):
 def time_by(monkeypatch, milliseconds):
     """Tiny models are too quick to time, so each candidate's latency follows from its graph."""
     monkeypatch.setattr(OnnxModel, "bare_call", lambda self, example: lambda: milliseconds(self.proto.graph))
-    monkeypatch.setattr("ncmi_audit.jobs.stage_context.latencies", lambda calls: [call() for call in calls])
+    monkeypatch.setattr("ncmi_audit.jobs.stage_context.latencies", lambda calls, **_: [call() for call in calls])
 
 
 def lopsided(factor):
