@@ -108,8 +108,9 @@ def test_the_apis_float_tensors_reach_the_model_unchanged(world, gain):
     inputs[3, 0, 0, 0] = 1.003 * gain
     seen = []
     network = Wrapped(lambda x: seen.append(x) or x / gain * 2 - 1)
-    ncmi_audit.audit(network, list(zip(inputs, world.labels, strict=True)), probes="none", batch_size=150)
-    assert any(x.shape == inputs.shape and torch.allclose(x, inputs, rtol=1e-5, atol=1e-6 * gain) for x in seen)
+    ncmi_audit.audit(network, list(zip(inputs, world.labels, strict=True)), probes="none")
+    fed = torch.cat([x for x in seen if x.shape[1:] == inputs.shape[1:]])
+    assert all(torch.isclose(fed, image, rtol=1e-5, atol=1e-6 * gain).flatten(1).all(1).any() for image in inputs)
 
 
 def test_values_that_are_no_pixels_name_their_file(world, grey):
