@@ -4,6 +4,7 @@ from typing import Literal
 
 from ncmi_audit.analysis.comparison import Answers, compare
 from ncmi_audit.errors import listing
+from ncmi_audit.options import flag
 from ncmi_audit.record import Audit, Comparison, Drift, ModelRecord, SplitScores, Verdict
 from ncmi_audit.scoring.scorer import Scored
 
@@ -137,8 +138,8 @@ def _compressed(audit: Audit) -> Verdict:
         *_cost(first, model),
         *(stage.summary for stage in audit.stages if stage.summary),
     ]
-    if audit.passed and not all(gate.sure for gate in audit.gates):
-        detail.append("There are too few images to be sure that the true figure is within the limit.")
+    if audit.passed and (unsure := [flag(gate.name) for gate in audit.gates if not gate.sure]):
+        detail.append(f"There are too few images to be sure that it meets {listing(unsure)}.")
         return Verdict(tone="neutral", headline=f"It meets the limit on these images, and is {gain}.", detail=detail)
     return Verdict(tone="good", headline=f"It keeps its accuracy within the limit, and is {gain}.", detail=detail)
 

@@ -259,3 +259,8 @@ def test_calibration_sees_a_rare_class_and_int8_keeps_it(integers_are_quick, tra
         goal="latency",
     )
     assert [c["recall"] for c in report.scores["classes"]] == [1, 1, 1]
+
+
+def test_the_verdict_names_the_limit_that_few_images_leave_in_doubt(world):
+    report = compress(world.model, data=world.root, method="fp16", max_drop=0.5, max_size_mb=1)
+    assert report.json["verdict"]["detail"][-1] == "There are too few images to be sure that it meets --max-drop."
