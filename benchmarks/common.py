@@ -79,7 +79,7 @@ def audit(name: str, *words: object, **flags: object) -> dict[str, Any]:
     done, same = folder / "audit.json", folder / "command.json"
     if not (same.exists() and json.loads(same.read_text()) == line[1:]):
         print(f"running {name}", file=sys.stderr, flush=True)
-        process_seconds(line)
+        process(line)
         same.write_text(json.dumps(line[1:]))
     return json.loads(done.read_text())
 
@@ -240,9 +240,11 @@ def seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - began
 
 
-def process_seconds(line: Sequence[object]) -> float:
+def process(line: Sequence[object]) -> None:
     """Exit status 3 is a verdict."""
-    began = time.perf_counter()
     if (result := subprocess.run(list(map(str, line)), capture_output=True, text=True)).returncode not in (0, 3):
         sys.exit(result.stderr)
-    return time.perf_counter() - began
+
+
+def process_seconds(line: Sequence[object]) -> float:
+    return seconds(lambda: process(line))
