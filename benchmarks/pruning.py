@@ -56,8 +56,9 @@ def peer(seed, across_layers, lr, steps):
 
 
 def best_peer_settings():
-    """By short runs on both sets of images, which can only favour the peer."""
-    return max(PEER_SETTINGS, key=lambda settings: sum(peer(0, *settings, steps=STEPS // 6)))
+    """On the selection images alone: short runs find the best two, and runs of full length settle it."""
+    finalists = sorted(PEER_SETTINGS, key=lambda settings: peer(0, *settings, STEPS // 6)[0])[-2:]
+    return max(finalists, key=lambda settings: peer(0, *settings, STEPS)[0])
 
 
 def main():
