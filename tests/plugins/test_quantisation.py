@@ -16,6 +16,7 @@ from ncmi_plugins.onnx_graph import layers, surgery
 from ncmi_plugins.onnx_graph.executor import GraphModule
 from ncmi_plugins.onnx_graph.runtime import Runner
 from ncmi_plugins.stages import int4
+from ncmi_plugins.stages.calibration import Histogram
 from ncmi_plugins.stages.layerwise import Regression, matrix_of, regressions, set_matrix
 from ncmi_plugins.stages.qdq import integer_share
 from ncmi_plugins.stages.rounding import FOUR_BITS, compensated
@@ -211,3 +212,16 @@ def test_openvino_gives_the_reported_accuracy(world, monkeypatch, method):
     predictions = network(as_inputs(world.images[scored]).contiguous().numpy())[0].argmax(1)
     assert np.mean(predictions != world.labels[scored]) == pytest.approx(report.scores["error"], abs=0.01)
     assert "has not been run in OpenVINO" in report.page
+
+
+def test_a_range_does_not_depend_on_the_order_in_which_values_come():
+    values = torch.randn(2_000_000, generator=torch.Generator().manual_seed(0))
+    values[0] = 30
+    ranges = []
+    for parts in ([values], values[values.abs().argsort()].split(100_000)):
+        histogram = Histogram((-3.0, np.inf))
+        for part in parts:
+            histogram.add(part)
+        assert histogram.span == (-3, 30)
+        ranges.append(histogram.best_range())
+    assert ranges[0] == ranges[1] and 20 < ranges[0][1] < 29

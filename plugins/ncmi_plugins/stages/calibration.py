@@ -1,6 +1,5 @@
 """Activation ranges and channel means, gathered a few images at a time, so that memory does not grow with them."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,7 +10,7 @@ from torch import Tensor
 from ncmi_plugins.onnx_graph import surgery
 from ncmi_plugins.onnx_graph.runtime import Runner
 
-_BINS = 2048
+_BINS = 8192
 Range = tuple[float, float]
 
 
@@ -19,23 +18,6 @@ Range = tuple[float, float]
 class Statistics:
     ranges: dict[str, Range]
     means: dict[str, np.ndarray]  # by channel, for tensors of rank 2 and 4
-
-
-def extremes(runner: Runner, names: Iterable[str], inputs: Tensor) -> Statistics:
-    """Of the float tensors among `names`."""
-    ranges: dict[str, Range] = {}
-    sums: dict[str, np.ndarray] = {}
-    rows: dict[str, int] = {}
-    for values in runner.observe(names, inputs):
-        for name, value in values.items():
-            if value.dtype != np.float32 or not value.size:
-                continue
-            low, high = ranges.get(name, (0.0, 0.0))
-            ranges[name] = min(low, float(value.min())), max(high, float(value.max()))
-            if value.ndim in (2, 4):
-                sums[name] = sums.get(name, 0) + value.reshape(*value.shape[:2], -1).mean(2).sum(0, dtype=np.float64)
-                rows[name] = rows.get(name, 0) + len(value)
-    return Statistics(ranges, {name: total / rows[name] for name, total in sums.items()})
 
 
 def _useful_range(name: str, users: list[NodeProto]) -> Range:
@@ -57,27 +39,55 @@ def _useful_range(name: str, users: list[NodeProto]) -> Range:
     return (low if swish else -np.inf), np.inf
 
 
-def _least_error(counts: np.ndarray, low: float, high: float) -> Range:
-    """Minimises rounding plus clipping error. Clipping counts tenfold: large activations carry the signal."""
-    centres = low + (np.arange(_BINS) + 0.5) * (high - low) / _BINS
-    shares = np.geomspace(0.1, 1, 40)[:, None]
-    below = ((low * shares - centres).clip(min=0) ** 2 * counts).sum(1)
-    above = ((centres - high * shares).clip(min=0) ** 2 * counts).sum(1)
-    rounding = ((high * shares.T - low * shares) / 255) ** 2 / 12 * counts.sum()
-    lower, upper = np.unravel_index((rounding + 10 * (below[:, None] + above)).argmin(), rounding.shape)
-    return low * shares[lower, 0], high * shares[upper, 0]
+class Histogram:
+    """Of one tensor's values, held within `useful`. Its bins merge as larger values come, so one pass is enough."""
+
+    def __init__(self, useful: Range) -> None:
+        self._useful = useful
+        self._reach = 2.0**-20  # on either side of zero
+        self._counts = np.zeros(_BINS)
+        self.span = (0.0, 1e-6)
+
+    def add(self, values: Tensor) -> None:
+        values = values.clamp(*self._useful)
+        least, most = map(float, values.aminmax())
+        self.span = min(self.span[0], least), max(self.span[1], most)
+        if not np.isfinite(self.span).all():
+            return
+        while self._reach < np.abs(self.span).max():
+            self._counts = np.pad(self._counts.reshape(-1, 2).sum(1), _BINS // 4)
+            self._reach *= 2
+        self._counts += (values / self._reach).histc(_BINS, -1, 1).numpy()
+
+    def best_range(self) -> Range:
+        """Minimises rounding plus clipping error. Clipping counts tenfold: large activations carry the signal."""
+        low, high = self.span
+        filled = np.flatnonzero(self._counts)
+        counts = self._counts[filled]
+        centres = (self._reach * (2 * (filled + 0.5) / _BINS - 1)).clip(low, high)
+        shares = np.geomspace(0.1, 1, 40)[:, None]
+        below = ((low * shares - centres).clip(min=0) ** 2 * counts).sum(1)
+        above = ((centres - high * shares).clip(min=0) ** 2 * counts).sum(1)
+        rounding = ((high * shares.T - low * shares) / 255) ** 2 / 12 * counts.sum()
+        lower, upper = np.unravel_index((rounding + 10 * (below[:, None] + above)).argmin(), rounding.shape)
+        return low * shares[lower, 0], high * shares[upper, 0]
 
 
 def calibrate(runner: Runner, names: list[str], inputs: Tensor) -> Statistics:
-    statistics = extremes(runner, names, inputs)
+    """Of the float tensors among `names`."""
     users = surgery.consumers(runner.model.graph)
-    spans = {}
-    for name, (low, high) in statistics.ranges.items():
-        floor, ceiling = _useful_range(name, users[name])
-        if np.isfinite(span := (min(0.0, max(low, floor)), max(1e-6, min(high, ceiling)))).all():
-            spans[name] = span
-    counts = {name: np.zeros(_BINS) for name in spans}
-    for values in runner.observe(spans, inputs):
+    histograms: dict[str, Histogram] = {}
+    sums: dict[str, np.ndarray] = {}
+    rows: dict[str, int] = {}
+    for values in runner.observe(names, inputs):
         for name, value in values.items():
-            counts[name] += torch.from_numpy(value).clamp(*spans[name]).histc(_BINS, *spans[name]).numpy()
-    return Statistics({name: _least_error(counts[name], *span) for name, span in spans.items()}, statistics.means)
+            if value.dtype != np.float32 or not value.size:
+                continue
+            if name not in histograms:
+                histograms[name] = Histogram(_useful_range(name, users[name]))
+            histograms[name].add(torch.from_numpy(value))
+            if value.ndim in (2, 4):
+                sums[name] = sums.get(name, 0) + value.reshape(*value.shape[:2], -1).mean(2).sum(0, dtype=np.float64)
+                rows[name] = rows.get(name, 0) + len(value)
+    ranges = {name: each.best_range() for name, each in histograms.items() if np.isfinite(each.span).all()}
+    return Statistics(ranges, {name: total / rows[name] for name, total in sums.items()})

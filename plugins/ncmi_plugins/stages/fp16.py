@@ -2,13 +2,13 @@
 
 import warnings
 from collections.abc import Iterator
+from itertools import chain
 
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from ncmi_audit.contracts import AuditError, Candidate, StageContext, Subject
 from ncmi_plugins.onnx_graph import surgery
-from ncmi_plugins.stages.calibration import extremes
 from ncmi_plugins.stages.float_graph import Compressor, FloatGraph
 from ncmi_plugins.stages.options import TargetOptions
 from ncmi_plugins.stages.targets import TARGETS
@@ -47,9 +47,9 @@ def _overflows(source: FloatGraph) -> bool:
     """A CPU widens most half-precision operators, so running the graph here would not show it."""
     graph = source.graph.graph
     outputs = [node.output[0] for node in graph.node if node.domain == ""]
-    peaks = [max(-low, high) for low, high in extremes(source.runner, outputs, source.inputs).ranges.values()]
-    peaks += [np.abs(numpy_helper.to_array(t)).max(initial=0) for t in graph.initializer if t.data_type == t.FLOAT]
-    return max(peaks, default=0) > _SAFE
+    activations = (value for values in source.runner.observe(outputs, source.inputs) for value in values.values())
+    tensors = chain(map(numpy_helper.to_array, graph.initializer), activations)
+    return any(max(-each.min(initial=0), each.max(initial=0)) > _SAFE for each in tensors if each.dtype == np.float32)
 
 
 class Fp16(Compressor):
