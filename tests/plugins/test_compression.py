@@ -70,6 +70,12 @@ def test_int8_runs_in_integers_within_the_safe_range_and_keeps_softmax_in_float(
     assert "quantised" in refusal("finetune", report.json["output"], data=world.root)
 
 
+@pytest.mark.parametrize(("flags", "tried"), [({}, False), ({"max_size_mb": 1}, True), ({"max_drop": 1e-6}, True)])
+def test_float_arithmetic_is_tried_only_where_it_could_be_chosen(world, integers_are_quick, flags, tried):
+    report = compress(world.model, data=world.root, method="int8", recover="never", status=None, **flags)
+    assert ("8-bit weights only" in candidates(report)) == tried
+
+
 def test_int8_protects_the_sensitive_layers_and_no_others(world, integers_are_quick):
     report = compress(lopsided(1000), data=world.root, recover="never", goal="latency")
     tried, layers = candidates(report), report.json["compression"][0]["tables"][1]["rows"]

@@ -67,7 +67,13 @@ def test_a_latency_limit_is_met_without_giving_up_more_than_needed(plan):
 
 
 @pytest.mark.parametrize(
-    ("passed", "plans"), [([(0.0, 9)], 0), ([(0.0, 9), (0.9, 1)], 1), ([(1.0, 0), (0.9, 1)], 2), ([], 0)]
+    ("passed", "plans"),
+    [
+        ([], []),
+        ([(0.0, 9)], []),
+        ([(0.0, 9), (0.9, 1)], [planner.usual_plan]),
+        ([(1.0, 0), (0.9, 1)], [planner.usual_plan, planner.whole_plan]),
+    ],
 )
 def test_pruning_counts_on_no_speed_that_would_cost_the_accuracy(passed, plans):
     scores = [{"integer_mac_share": share, "protected_layers": protected} for share, protected in passed]

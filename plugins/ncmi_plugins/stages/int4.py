@@ -14,7 +14,7 @@ from ncmi_audit.record import Exhibits, Table
 from ncmi_plugins.onnx_graph.executor import GraphModule
 from ncmi_plugins.stages import qdq
 from ncmi_plugins.stages.float_graph import Compressor, FloatGraph, shuffled
-from ncmi_plugins.stages.int8 import calibrated, integer_plans
+from ncmi_plugins.stages.int8 import calibrated, usual_plan, whole_plan
 from ncmi_plugins.stages.layerwise import matrix_of, regressions, set_matrix
 from ncmi_plugins.stages.options import TargetOptions
 from ncmi_plugins.stages.rounding import FOUR_BITS, fitting_inputs, round_each, round_layer
@@ -97,7 +97,8 @@ class Search:
     def _integer_plan(self) -> qdq.Plan | None:
         """None if the model cannot bear integers. The first layer stays in float unless that is clearly slower."""
         context = self._context
-        usual, whole = integer_plans(self._layers)
+        usual = usual_plan(self._layers)
+        whole = whole_plan(self._layers)
         if len(self._layers) < 2 or not context.evaluate(careful := self._built(0, usual)).passes:
             return None
         bold = self._built(0, whole)

@@ -33,6 +33,7 @@ _ADVICE = {
     "max_latency_ms": "Leave --method out, and the planner will prune or distil it first.",
 }
 _MOSTLY = 0.9  # of the MACs
+_CLEARLY_QUICKER, _AS_SMALL = 0.7, 1.1  # of the latency, and of the size
 _NEAR_MISS = 2  # times the limit: compensated rounding takes off half of the harm at best
 _HARM_COLUMNS: dict[str, tuple[str, Format]] = {
     "kl": ("KL", "number"),
@@ -83,12 +84,9 @@ def usual_plan(layers: dict[str, qdq.Layer]) -> Plan:
     return {name: "integer" if place else "stored" for place, name in enumerate(layers)}
 
 
-def integer_plans(layers: dict[str, qdq.Layer]) -> list[Plan]:
-    """The more accurate first.
-
-    Only timing tells which is quicker: after a float layer, ONNX Runtime runs an integer MaxPool very slowly.
-    """
-    return [usual_plan(layers), dict.fromkeys(layers, "integer")]
+def whole_plan(layers: dict[str, qdq.Layer]) -> Plan:
+    """It may be the quicker: after a float layer, ONNX Runtime runs an integer MaxPool very slowly."""
+    return dict.fromkeys(layers, "integer")
 
 
 class Search:
@@ -100,7 +98,7 @@ class Search:
         self.source = FloatGraph(model, context)
         self.quantiser = calibrated(self.source, TARGETS[options.target])
         self.layers = self.quantiser.layers
-        self.all_integer: Plan = dict.fromkeys(self.layers, "integer")
+        self.all_integer = whole_plan(self.layers)
         self.plans: dict[Candidate, Plan] = {}
         self.weights = sum(layer.weights for layer in self.layers.values())
         self.macs = sum(layer.macs for layer in self.layers.values())
@@ -153,10 +151,14 @@ class Search:
         """The first layers that together hold at most this share of the weights."""
         return order[: int((np.cumsum([self.layers[name].weights for name in order]) <= share * self.weights).sum())]
 
+    def _stored_plan(self) -> Plan:
+        spared = self._leading(sorted(self.layers, key=lambda name: self.layers[name].weights), _SPARE)
+        return {name: "float" if name in spared else "stored" for name in self.layers}
+
     def weights_only(self) -> Generator[Candidate, None, Plan]:
         """Float arithmetic throughout, with as many weights in 8 bits as the limit allows. Returns that plan."""
-        spared = self._leading(sorted(self.layers, key=lambda name: self.layers[name].weights), _SPARE)
-        plan: Plan = {name: "float" if name in spared else "stored" for name in self.layers}
+        plan = self._stored_plan()
+        spared = [name for name, mode in plan.items() if mode == "float"]
         if (yield from self.offer("8-bit weights only", plan)):
             return plan
         harm = self.sensitivities("stored")
@@ -204,15 +206,28 @@ class Search:
                 graph = self.compensating().build(self.all_integer)
                 yield self._candidate("all integer, compensated rounding", self.all_integer, graph)
 
+    def _outruns_float(self, candidate: Candidate) -> bool:
+        """So clearly that float arithmetic could be chosen only for its accuracy, as it may be under a budget."""
+        context = self.context
+        if context.budget or not self.quantiser.target.timed_here:
+            return False
+        own = candidate.model
+        assert isinstance(own, ModelProto)
+        rival = self.source.finished(self.graph_for(self._stored_plan()))
+        as_small = context.size(own) < _AS_SMALL * context.size(rival)
+        return as_small and context.latency(own) < _CLEARLY_QUICKER * context.latency(rival)
+
     def candidates(self) -> Iterator[Candidate]:
         """All that need no training."""
-        all_integer_passes = yield from self.offer("all integer", self.all_integer)
-        fallback = yield from self.weights_only()
-        if not all_integer_passes:
+        if not (yield from self.offer("all integer", self.all_integer)):
+            fallback = yield from self.weights_only()
             yield from self.compensate(self.context.evaluate(next(iter(self.plans))))
             yield from self.protect(fallback)
             yield from self.half_integer(fallback)
-        elif len(self.layers) > 1:
+            return
+        if not self._outruns_float(next(iter(self.plans))):
+            yield from self.weights_only()
+        if len(self.layers) > 1:
             yield from self.offer("first layer protected", usual_plan(self.layers))
 
     def retrain(self) -> Iterator[Candidate]:

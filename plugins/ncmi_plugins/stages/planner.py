@@ -16,9 +16,10 @@ from ncmi_plugins.stages.distil import picked_student
 from ncmi_plugins.stages.float_graph import Compressor, FloatGraph
 from ncmi_plugins.stages.fp16 import Fp16
 from ncmi_plugins.stages.int4 import Int4
-from ncmi_plugins.stages.int8 import Int8, calibrated, integer_plans
+from ncmi_plugins.stages.int8 import Int8, calibrated, usual_plan, whole_plan
 from ncmi_plugins.stages.options import PlanOptions
 from ncmi_plugins.stages.prune import pruned
+from ncmi_plugins.stages.qdq import Layer, Plan
 from ncmi_plugins.stages.students import student_of
 from ncmi_plugins.stages.targets import TARGETS
 from ncmi_plugins.stages.thinning import Aim, Pruner
@@ -50,10 +51,12 @@ def best_round(history: list[Degradation]) -> int:
     return max(place for place, each in enumerate(history) if each.likely_drop - each.margin <= least)
 
 
-def bearable_plans(accurate: list[Candidate]) -> int:
-    """How many of `integer_plans` a pruned network can count on, by the whole one's candidates that passed."""
+def bearable_plans(accurate: list[Candidate]) -> list[Callable[[dict[str, Layer]], Plan]]:
+    """The integer plans that a pruned network can count on, by the whole one's candidates that passed."""
     integer = [each.scores for each in accurate if (each.scores.get("integer_mac_share") or 0) > 0.5]
-    return max((1 if scores["protected_layers"] else 2 for scores in integer), default=0)
+    if not integer:
+        return []
+    return [usual_plan] if all(scores["protected_layers"] for scores in integer) else [usual_plan, whole_plan]
 
 
 def _graph(candidate: Candidate) -> ModelProto:
@@ -72,7 +75,7 @@ class Planner:
         self._whole = context.given.model.to_onnx(context.given.example)
         self.found: list[Candidate] = []
         self._quantising = 0.0  # seconds that the whole model took
-        self._bearable_plans = 0
+        self._bearable_plans = bearable_plans([])
         self.obstacle = "hopeless"
 
     def _left(self) -> float:
@@ -148,8 +151,8 @@ class Planner:
             return context.latency(graph)
         inner = context.inner(graph, Budget(), context.limit)
         quantiser = calibrated(FloatGraph(inner.given, inner), self._target, images=8)
-        plans = integer_plans(quantiser.layers)[: self._bearable_plans]
-        return min(map(context.latency, [graph, *map(quantiser.build, plans)]))
+        quantised = [quantiser.build(plan(quantiser.layers)) for plan in self._bearable_plans]
+        return min(map(context.latency, [graph, *quantised]))
 
     def _pruned(self, start: ModelProto, budget: Budget) -> Trainee:
         inner = self._context.inner(start, budget, self._context.limit)
