@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -10,8 +11,11 @@ from torch.nn import functional
 from ncmi_audit.data.crops import SMALLEST_AREA
 from ncmi_audit.data.pixels import unit_pixels
 from ncmi_audit.errors import AuditError, listing
+from ncmi_audit.measures.statistics import standard_error
 
 _SMALL_SIDE = 96
+_KEPT_ACCURACY = 0.9
+_JUDGED_AT_ONCE = 64
 
 
 def _draw(images: Tensor, columns: int, generator: torch.Generator) -> Tensor:
@@ -52,14 +56,34 @@ def augment(images: Tensor, names: list[str], generator: torch.Generator) -> Ten
     return images
 
 
+@torch.no_grad()
+def _harmless(names: list[str], images: Tensor, labels: Tensor, model: Callable[[Tensor], Tensor]) -> list[str]:
+    """Those that keep most of a model's accuracy. Each is tried on more images only while that is in doubt."""
+
+    def right(rows: Tensor, applied: list[str]) -> np.ndarray:
+        return (model(augment(images[rows], applied, generator)).argmax(1).cpu() == labels[rows]).numpy()
+
+    generator = torch.Generator().manual_seed(0)
+    leads = dict.fromkeys(names, np.empty(0))
+    in_doubt = names
+    for rows in torch.randperm(len(images), generator=generator).split(_JUDGED_AT_ONCE):
+        needed = _KEPT_ACCURACY * right(rows, [])
+        leads |= {name: np.append(leads[name], right(rows, [name]) - needed) for name in in_doubt}
+        in_doubt = [name for name in in_doubt if abs(leads[name].mean()) < 2.5 * standard_error(leads[name])]
+        if not in_doubt:
+            break
+    return [name for name in names if leads[name].mean() >= 0]
+
+
 def choose(
     asked: list[str] | None,
     images: Tensor,
+    labels: Tensor,
     classes: list[str],
-    accuracy: Callable[[Tensor], float] | None,
+    model: Callable[[Tensor], Tensor] | None,
     photos: bool = False,
 ) -> list[str]:
-    """What was asked for; else what leaves the classes' meaning, and a trained model's `accuracy`, alone.
+    """What was asked for; else what leaves the classes' meaning, and a trained `model`'s accuracy, alone.
 
     `photos` says that the files are larger than the model's input.
     """
@@ -73,8 +97,4 @@ def choose(
     grey = bool((images == images[:, :1]).all())  # most often writing or a scan, where sides matter
     if not (symbols or sided or grey):
         names.append("flip")
-    if accuracy is None:
-        return names
-    plain = accuracy(images)
-    generator = torch.Generator().manual_seed(0)
-    return [name for name in names if accuracy(augment(images, [name], generator)) >= 0.9 * plain]
+    return _harmless(names, images, labels, model) if model else names

@@ -16,6 +16,7 @@ from ncmi_audit.data.crops import RandomCrops, larger_than_input
 from ncmi_audit.data.pixels import Pixels, batched
 from ncmi_audit.data.resident import resident
 from ncmi_audit.data.sampling import balanced_subset
+from ncmi_audit.devices import autocast
 from ncmi_audit.errors import AuditError
 from ncmi_audit.options import Options, TrainOptions
 from ncmi_audit.record import Epoch, TrainingRecord
@@ -23,10 +24,11 @@ from ncmi_audit.subject.subject import Subject
 from ncmi_audit.training import augment
 from ncmi_audit.training.loop import Run, diverged, fit
 from ncmi_audit.training.monitor import Monitor
-from ncmi_audit.training.objective import Classifier, Distillation, Objective
+from ncmi_audit.training.objective import Classifier, Distillation, Objective, in_training_precision
 
 _SGD_OVER_ADAMW = 30
 _SMALL_SET = 2000
+_BETWEEN_LOOKS = 300  # images, at the fewest
 _EXPLODED = 1e4
 _JUDGED = 500  # images on which augmentations are tried
 
@@ -86,22 +88,23 @@ class _Session:
 
     @torch.no_grad()
     def predict(self, images: Tensor) -> Tensor:
+        run = self.task.run
         self.classifier.eval()
-        parts = images.split(self.config.batch_size)
-        return torch.cat([self.classifier(part.to(self.task.run.device)) for part in parts]).cpu()
+        with autocast(run.device, run.autocast):
+            return torch.cat(
+                [self.classifier(part.to(run.device)) for part in images.split(self.config.batch_size)]
+            ).cpu()
 
     def _choose_augmentations(self) -> list[str]:
-        def accuracy(images: Tensor) -> float:
-            """Of the model that the stage was given, since the network itself may be damaged."""
-            return float((self.task.student(images).argmax(1).cpu() == labels).float().mean())
-
-        indices = balanced_subset(self.labels, _JUDGED, self.task.run.seed)
+        """By the model that the stage was given, since the network itself may be damaged."""
+        task = self.task
+        indices = balanced_subset(self.labels, _JUDGED, task.run.seed)
         labels = torch.from_numpy(self.labels[indices])
-        classes = self.task.pixels.split.classes
-        judge = accuracy if self.config.pretrained else None
-        return augment.choose(
-            self.task.options.augment, self.task.pixels.batch(indices), classes, judge, self.has_photos
-        )
+        judge = None
+        if self.config.pretrained and task.options.augment is None:
+            judge = in_training_precision(task.student, task.options.precision, task.run.device, task.run.autocast)
+        images = task.pixels.batch(indices).to(task.run.device)
+        return augment.choose(task.options.augment, images, labels, task.pixels.split.classes, judge, self.has_photos)
 
     def augment(self, batch: Batch, _: nn.Module, generator: torch.Generator) -> Batch:
         names = [name for name in self.augmentations if not (self.crops and name == "zoom")]
@@ -153,9 +156,11 @@ class _Session:
         epochs = self.steps / self.steps_per_epoch
         if self.config.trial:
             return self.steps
+        fewest = math.ceil(_BETWEEN_LOOKS / self.config.batch_size)
         if epochs < 4:
-            return max(1, self.steps // 6)
-        return self.steps_per_epoch * (math.ceil(epochs / 10) if len(self.labels) < _SMALL_SET else 1)
+            return max(fewest, self.steps // 6)
+        apart = math.ceil(epochs / 10) if len(self.labels) < _SMALL_SET else 1
+        return self.steps_per_epoch * max(apart, math.ceil(fewest / self.steps_per_epoch))
 
     def observe(self, step: int, history: list[Epoch]) -> Epoch:
         if self.loss:

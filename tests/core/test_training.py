@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -238,13 +239,23 @@ def test_divergence_stops_with_its_cause(world):
 
 def test_digits_are_not_flipped(world):
     images = torch.from_numpy(world.images).permute(0, 3, 1, 2)
-    assert augment.choose(None, images, NAMES, None) == ["shift", "flip"]
-    assert (
-        augment.choose(None, images, list("0123"), None)
-        == augment.choose(None, images, ["turn_left", "stop"], None)
-        == ["shift"]
-    )
-    assert augment.choose(None, images, NAMES, lambda batch: float(torch.equal(batch, images))) == []
+    choose = partial(augment.choose, None, images, torch.from_numpy(world.labels))
+    assert choose(NAMES, None) == ["shift", "flip"]
+    assert choose(list("0123"), None) == choose(["turn_left", "stop"], None) == ["shift"]
+
+
+def test_an_augmentation_that_costs_accuracy_is_left_out_on_few_images():
+    labels = torch.arange(500) % 2
+    images = torch.zeros(500, 3, 16, 16, dtype=torch.uint8)
+    images[labels == 0, 0, :, :8] = images[labels == 1, 0, :, 8:] = 255
+    seen = []
+
+    def brighter_side(batch):
+        seen.extend(batch)
+        return torch.stack([half.sum((1, 2, 3)) for half in batch.split(8, 3)], 1)
+
+    assert augment.choose(None, images, labels, NAMES, brighter_side) == ["shift"]
+    assert len(seen) < len(images)
 
 
 @pytest.mark.parametrize("shape", [(16, 72), (72, 16)])
