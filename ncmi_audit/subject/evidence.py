@@ -58,7 +58,10 @@ def _refuse_unclear_map(trials: Trials, chosen: RecipeCandidate) -> None:
 def better_usual_recipe(trials: Trials, chosen: RecipeCandidate, usual: list[Recipe]) -> Finding | None:
     if trials.correct(chosen, FIRST).mean() > 1 - _FAR_WORSE:
         return None
-    rivals = [RecipeCandidate(replace(chosen.subject, recipe=recipe), chosen.mapping) for recipe in usual]
+    others = [recipe for recipe in usual if recipe.settings() != chosen.subject.recipe.settings()]
+    rivals = [RecipeCandidate(replace(chosen.subject, recipe=recipe), chosen.mapping) for recipe in others]
+    if not rivals:
+        return None
     mended = {rival: trials.mends(rival.subject, chosen) for rival in rivals}
     best = max(rivals, key=mended.__getitem__)
     if mended[best] < _FAR_WORSE / 2 * min(FIRST, len(trials.sample)):

@@ -164,6 +164,8 @@ class Trials:
 
     def beats(self, challenger: RecipeCandidate, holder: RecipeCandidate) -> bool:
         """Clearly, in cross-entropy. The sample grows only while the challenger leads."""
+        if any(self.behind(challenger, holder, glance, errors=1.5) for glance in _GLANCES):
+            return False
         for size in self.sizes(512):
             if self.behind(holder, challenger, size):
                 return True
