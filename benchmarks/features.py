@@ -23,13 +23,13 @@ INPUTS = {
     "small": {"data": "cifar10", "cuts": (20, 30), "most": 40, "arch": "resnet20", "student": "small-cnn", "size": 32},
     "large": {"data": "photos", "cuts": (1, 2), "most": 5, "arch": "resnet34", "student": "resnet18", "size": 224},
 }
-TRAINING = {"epochs": peers.EPOCHS, "lr": peers.RATE, "optimizer": "adamw", "train_batch_size": peers.TRAIN_BATCH}
+TRAINING = {"epochs": peers.EPOCHS, "train_batch_size": peers.TRAIN_BATCH}
 # The command, the form of the model that it is given, and its flags.
 FEATURES = {
     "score": ("run", "onnx", {}),
     "audit": ("run", "weights", {"probes": None}),
     "calibrate": ("calibrate", "onnx", {}),
-    "finetune": ("finetune", "weights", TRAINING | {"lam": 0.1, "beta": 0.05, "distil_weight": 0}),
+    "finetune": ("finetune", "weights", TRAINING | {"lr": 2e-4, "lam": 0.1, "beta": 0.05, "distil_weight": 0}),
     "harden": ("finetune", "weights", TRAINING | {"harden": "attack"}),
     "int8": ("compress", "onnx", {"recover": "never"}),
     "fp16": ("compress", "onnx", {"method": "fp16"}),

@@ -3,11 +3,10 @@
 import os
 import subprocess
 import sys
-import warnings
 
 import numpy as np
 import torch
-from common import WORK, command, seconds, table
+from common import WORK, command, export, seconds, table
 
 from ncmi_audit.measures.accumulator import measure
 
@@ -46,9 +45,7 @@ def generated(samples, outputs):
     gather.weight.data = spread.weight.T / 2
     head.weight.data = 1.3 * torch.from_numpy(pictures).permute(0, 3, 1, 2).flatten(1)
     for name, layers in {"linear": [head], "oversized": [spread, torch.nn.ReLU(), gather, head]}.items():
-        with warnings.catch_warnings(action="ignore"):
-            network = torch.nn.Sequential(torch.nn.Flatten(), *layers)
-            torch.onnx.export(network, (torch.zeros(1, 3, 8, 8),), folder / f"{name}.onnx", dynamo=False)
+        export(torch.nn.Sequential(torch.nn.Flatten(), *layers), 8, folder / f"{name}.onnx")
     return folder
 
 
