@@ -29,7 +29,7 @@ def folders(first):
 
 def oversized(task):
     backbone, first, _ = TASKS[task]
-    recipe = {"size": 64, "epochs": 3, "lr": 5e-4, "loss": "ce", "train_batch_size": 64, "precision": "mixed"}
+    recipe = {"size": 64, "epochs": 3, "lr": 5e-4, "loss": "ce", "train_batch_size": 64}
     flags = {"data": folders(first), "probes": "none", "output": WORK / "models" / f"oversized-{task}.onnx"}
     return Path(audit(f"budget/{task}", "finetune", f"timm:{backbone}", **recipe, **flags)["output"])
 

@@ -24,7 +24,7 @@ SETTINGS = {
 
 def train(loss, place, seed):
     data = {"train": cifar100_part("train-5000", 0, 50), "data": cifar100_part("held-out-5000", 450, 500)}
-    flags = {"arch": "small-cnn", "epochs": 60, "precision": "mixed", "probes": "none", "loss": loss, "seed": seed}
+    flags = {"arch": "small-cnn", "epochs": 60, "probes": "none", "loss": loss, "seed": seed}
     return audit(f"losses/{loss}-{place}-seed{seed}", "train", **data, **flags | SETTINGS[loss][place])
 
 

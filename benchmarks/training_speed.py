@@ -13,6 +13,7 @@ from PIL import Image
 from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms
 
+from ncmi_audit.devices import has_bfloat16
 from ncmi_plugins.models.architectures import BUILT_IN
 
 RECIPE = {"lr": 0.05, "weight_decay": 5e-4, "train_batch_size": 64, "augment": "shift,flip", "loss": "ce", **CIFAR100}
@@ -36,7 +37,7 @@ class Arrays(Dataset):
 
 
 def plain_loop(train, test, epochs, device, seed=0, tuned=False):
-    """Seconds for a step, and top-1. `tuned` adds bfloat16 and channels-last memory."""
+    """Seconds for a step, and top-1. `tuned` adds channels-last memory, and bfloat16 if the device has it."""
     torch.manual_seed(seed)
     layout = torch.channels_last if tuned else torch.contiguous_format
     network = BUILT_IN["resnet32"](100).to(device, memory_format=layout)
@@ -51,7 +52,7 @@ def plain_loop(train, test, epochs, device, seed=0, tuned=False):
 
     def epoch():
         for images, labels in loader:
-            with torch.autocast(device, torch.bfloat16, enabled=tuned):
+            with torch.autocast(device, torch.bfloat16, enabled=tuned and has_bfloat16(torch.device(device))):
                 logits = network(images.to(device, non_blocking=True, memory_format=layout))
                 loss = torch.nn.functional.cross_entropy(logits, labels.to(device, non_blocking=True))
             optimizer.zero_grad()
