@@ -12,6 +12,7 @@ from ncmi_audit.data.images import thumbnail
 from ncmi_audit.data.pixels import Pixels
 from ncmi_audit.record import Chart, Gallery, Picture, Series, Table
 from ncmi_audit.scoring.scorer import Scored
+from ncmi_audit.scoring.store import joined
 
 _SHOWN = 24
 _LEAST_RATIO, _LEAST_FALL = 1.25, 0.03  # in a class's share, and in its mean confidence
@@ -26,13 +27,15 @@ class Predictions:
     @classmethod
     def of(cls, chunks: Iterable[Tensor], reference: Scored) -> "Predictions":
         centroids = reference.sums.centroids().clamp(min=1e-30).log().float().cpu()
-        parts = []
-        for logits in chunks:
+
+        def figures(logits: Tensor) -> Tensor:
             log_p = logits.log_softmax(1).clamp(min=-1e4)
             p = log_p.exp()
             distance = (p * log_p).sum(1) - (p @ centroids.T).amax(1)
-            parts.append((logits.argmax(1), p.amax(1).double(), distance.clamp(min=0).double()))
-        return cls(*(torch.cat(column).numpy() for column in zip(*parts, strict=True)))
+            return torch.stack([logits.argmax(1), p.amax(1), distance.clamp(min=0)], 1)
+
+        predicted, confidence, distance = joined(map(figures, chunks), 3).T
+        return cls(predicted.astype(np.int64), confidence, distance)
 
 
 def signal_exhibits(estimator: Estimator, estimate: Estimate) -> tuple[Chart, Table]:

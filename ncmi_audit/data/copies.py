@@ -22,6 +22,7 @@ _SIDE = 4
 _RADIUS = 6 / 255 * _SIDE  # six grey levels in each cell
 _CROWD = 4  # the distance to this neighbour says how close distinct images come
 _STANDS_OUT = 0.6
+_QUERIES = 4096  # at a time
 
 
 @dataclass
@@ -42,7 +43,7 @@ def fingerprints(pixels: Pixels, ranks: Ranks | None = None) -> Fingerprints:
         places = np.subtract(indices, shard.start)
         hashes = b"".join(hashlib.sha256(image.tobytes()).digest()[:8] for image in images.numpy())
         digests[places] = np.frombuffer(hashes, np.uint64)
-        thumbnails[places] = functional.adaptive_avg_pool2d(unit_pixels(images), _SIDE).mean(1).flatten(1)
+        thumbnails[places] = functional.adaptive_avg_pool2d(unit_pixels(images), _SIDE).mean(1).flatten(1).nan_to_num()
     return Fingerprints(pixels.split, np.concatenate(ranks.gather(digests)), np.concatenate(ranks.gather(thumbnails)))
 
 
@@ -50,14 +51,16 @@ def _likely_pairs(audited: Fingerprints, training: Fingerprints) -> list[tuple[i
     """An audited image, a training image, and their distance over that of the crowd around them."""
     from scipy.spatial import KDTree
 
-    thumbnails, owners = np.unique(np.nan_to_num(audited.thumbnails), axis=0, return_index=True)
-    tree = KDTree(thumbnails)
-    queries = np.nan_to_num(training.thumbnails)
-    # An approximate search stays quick among look-alikes, and still finds a neighbour that stands out from them.
-    distances, neighbours = tree.query(queries, _CROWD, eps=2)
-    isolation = distances[:, :-1] / distances[:, -1:]
-    rows, places = np.nonzero((distances[:, :-1] <= _RADIUS) & (isolation <= _STANDS_OUT))
-    return list(zip(owners[neighbours[rows, places]], rows, isolation[rows, places], strict=True))
+    owners = np.unique(audited.thumbnails, axis=0, return_index=True)[1]
+    tree = KDTree(audited.thumbnails[owners])
+    pairs: list[tuple[int, int, float]] = []
+    for start in range(0, len(training.thumbnails), _QUERIES):
+        # An approximate search stays quick among look-alikes, and still finds a neighbour that stands out from them.
+        distances, neighbours = tree.query(training.thumbnails[start : start + _QUERIES], _CROWD, eps=2)
+        isolation = distances[:, :-1] / distances[:, -1:]
+        rows, places = np.nonzero((distances[:, :-1] <= _RADIUS) & (isolation <= _STANDS_OUT))
+        pairs += zip(owners[neighbours[rows, places]], start + rows, isolation[rows, places], strict=True)
+    return pairs
 
 
 def find_copies(audited: Fingerprints, training: Fingerprints) -> tuple[np.ndarray, np.ndarray]:

@@ -10,6 +10,7 @@ from ncmi_audit.measures.thresholds import accuracy_threshold, coverage_curve, r
 from ncmi_audit.record import Deferral, Gallery, RecallThreshold, Suspects
 from ncmi_audit.scoring.pictures import picture_of
 from ncmi_audit.scoring.scorer import Scored
+from ncmi_audit.scoring.store import joined
 from ncmi_audit.settings import RunOptions
 
 _FITTED_CELLS, _FITTED_ROWS = 2**20, (1000, 5000)
@@ -27,7 +28,7 @@ def suspicion(scored: Scored) -> np.ndarray:
         return np.zeros(len(labels))
     rows = proportional_subset(labels, int(np.clip(_FITTED_CELLS // scored.subject.outputs, *_FITTED_ROWS)), 0)
     noise = fit_label_noise(scored.store.take(rows), torch.from_numpy(labels[rows]), classes)
-    return wrong * np.concatenate([noise.posterior(*chunk).cpu().numpy() for chunk in scored.chunks()])
+    return wrong * joined(noise.posterior(*chunk) for chunk in scored.chunks())
 
 
 def _like_slips(scored: Scored, suspect: np.ndarray) -> bool:

@@ -1,7 +1,7 @@
 """Logits on disk, so that memory does not grow with samples × classes."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +9,11 @@ import torch
 from torch import Tensor
 
 CHUNK_CELLS = 2**18
+
+
+def joined(parts: Iterable[Tensor], *row_shape: int) -> np.ndarray:
+    """Each chunk's results, end to end. Small tensors kept in a list would pin the freed chunks between them."""
+    return np.fromiter((row for part in parts for row in part.tolist()), np.dtype((float, row_shape)))
 
 
 class LogitStore:

@@ -19,7 +19,8 @@ def scenes(count, side=96):
 
 
 @pytest.mark.parametrize("change", CHANGES)
-def test_resaved_copies_are_found_among_other_images(change):
+def test_resaved_copies_are_found_among_other_images(change, monkeypatch):
+    monkeypatch.setattr("ncmi_audit.data.copies._QUERIES", 25)
     images = list(scenes(120))
     found = called_copies(list(map(saved, images[:80])), list(map(CHANGES[change], images[40:])), 64)
     assert found[:40].mean() >= 0.95 and not found[40:].any()
