@@ -201,7 +201,9 @@ def test_images_decode_as_a_viewer_shows_them(world):
     exif[0x0112] = 6
     assert (saved(image.transpose(Image.Transpose.ROTATE_90), "PNG", exif=exif) == pixels).all()
     assert (saved(image.convert("CMYK"), "TIFF") == pixels).all()
-    assert (saved(palette := image.quantize(256), "GIF") == np.asarray(palette.convert("RGB"))).all()
+    indexed = Image.fromarray(np.arange(grey.size, dtype=np.uint8).reshape(grey.shape))
+    indexed.putpalette(pixels.tobytes())
+    assert (saved(indexed, "GIF") == pixels).all()
     assert (saved(Image.fromarray(grey.astype(np.uint16) * 257), "PNG") == grey[:, :, None]).all()
     assert (saved(Image.new("RGBA", (2, 2), (10, 20, 30, 0)), "PNG") == 255).all()
 
