@@ -2,12 +2,23 @@
 
 import re
 from collections import defaultdict
+from importlib.metadata import distribution
+from pathlib import Path
 
 from ncmi_audit.data.tables import name_key, whole_number
 from ncmi_audit.errors import AuditError, ClassMismatch, listing
 from ncmi_audit.record import ClassMap
 
 REMEDY = "Pass --classes FILE with one class name a line, in the order of the model's outputs."
+IMAGENETS = {
+    1000: "imagenet",
+    1001: "imagenet",
+    11221: "imagenet21k_miil",
+    11821: "imagenet12k",
+    21841: "imagenet22k",
+    21842: "imagenet22k_ms",
+    21843: "imagenet21k_goog",
+}
 
 
 def informative(names: list[str] | None) -> bool:
@@ -41,14 +52,16 @@ def _in_order(method: str, names: list[str], offset: int = 0) -> ClassMap:
 
 def imagenet_names(outputs: int) -> tuple[list[str], list[str]] | None:
     """WordNet ids and descriptions, if an ImageNet has this many classes."""
-    if outputs < 1000:
+    if not (subset := IMAGENETS.get(outputs)):
         return None
-    from timm.data import ImageNetInfo, infer_imagenet_subset
+    ids = _timm_list(f"{subset}_synsets.txt")
+    lemmas = dict(line.split("\t") for line in _timm_list("imagenet_synset_to_lemma.txt"))
+    return ids, [lemmas[name] for name in ids]
 
-    if not (subset := infer_imagenet_subset({"num_classes": outputs - (outputs == 1001)})):
-        return None
-    info = ImageNetInfo(subset)
-    return list(info.label_names()), list(info.label_descriptions(detailed=False))
+
+def _timm_list(name: str) -> list[str]:
+    """Importing timm for it would take over a second."""
+    return Path(str(distribution("timm").locate_file(f"timm/data/_info/{name}"))).read_text("utf-8").splitlines()
 
 
 def _by_imagenet(classes: list[str], outputs: int) -> list[ClassMap]:

@@ -8,8 +8,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from timm.data import ImageNetInfo
+from timm.data import ImageNetInfo, infer_imagenet_subset
 
+from ncmi_audit.subject.class_maps import IMAGENETS, imagenet_names
 from tests.support.commands import refusal, run
 from tests.support.oracle import oracle
 from tests.support.world import NAMES, STATED, Wrapped, draw, export, logits_of, trained, truth, write_folder
@@ -75,6 +76,12 @@ def test_wordnet_ids_take_their_imagenet_places_and_all_outputs_compete(world, b
     report.matches(oracle(logits_of(world.images, network), places[world.labels] + background))
     assert ("background" in report.model["class_map"]["method"]) == bool(background)
     assert "golden retriever" in report.page
+
+
+@pytest.mark.parametrize("outputs", IMAGENETS)
+def test_each_imagenet_has_the_names_that_timm_gives_it(outputs):
+    info = ImageNetInfo(infer_imagenet_subset({"num_classes": outputs - (outputs == 1001)}))
+    assert imagenet_names(outputs) == (info.label_names(), info.label_descriptions())
 
 
 @pytest.mark.parametrize("key", [int, str])
