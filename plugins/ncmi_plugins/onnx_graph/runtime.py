@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ from ncmi_plugins.onnx_graph.installation import ort
 from ncmi_plugins.onnx_graph.interface import ImageInput, as_rows, score_tensor
 
 CPU = torch.device("cpu")
-CUDA_PROVIDER = "CUDAExecutionProvider"
+CPU_PROVIDER, CUDA_PROVIDER = "CPUExecutionProvider", "CUDAExecutionProvider"
 # For each multiplying operator, the input that holds its weights or its right-hand matrix.
 WEIGHT_SLOT = {
     "Conv": 1,
@@ -44,7 +44,7 @@ def session_options() -> ort.SessionOptions:
 def open_session(model: ModelProto, providers: list[Any] | None = None, options: Any = None) -> ort.InferenceSession:
     try:
         return ort.InferenceSession(
-            model.SerializeToString(), options or session_options(), providers or ["CPUExecutionProvider"]
+            model.SerializeToString(), options or session_options(), providers or [CPU_PROVIDER]
         )
     except Exception as error:  # ONNX Runtime's exceptions share no base class
         known = {"", "ai.onnx", "ai.onnx.ml", "com.microsoft", *(function.domain for function in model.functions)}
@@ -79,12 +79,16 @@ class Runner:
             # On a stream that torch knows of, neither side need wait for the other on the host.
             self._stream = torch.cuda.Stream(device)
             cuda = {"device_id": device.index, "use_tf32": 0, "user_compute_stream": str(self._stream.cuda_stream)}
-            self._providers = [(CUDA_PROVIDER, cuda | {"cudnn_conv_algo_search": "HEURISTIC"}), "CPUExecutionProvider"]
-        self._session = self._open(model)
-        self.provider = self._session.get_providers()[0]  # it falls back to the CPU without a word
+            self._providers = [(CUDA_PROVIDER, cuda | {"cudnn_conv_algo_search": "HEURISTIC"}), CPU_PROVIDER]
+        self._row: Tensor | None = None  # one image's output, as a pattern for the rest
+        self.provider = self.session.get_providers()[0] if self._providers else CPU_PROVIDER  # it may have fallen back
         if self.provider == CUDA_PROVIDER:
             self.device = device
-        self._row: Tensor | None = None  # one image's output, as a pattern for the rest
+
+    @cached_property
+    def session(self) -> ort.InferenceSession:
+        """A large graph takes a second to open, and some are only passed on."""
+        return self._open(self.model)
 
     def _open(self, model: ModelProto) -> ort.InferenceSession:
         session = open_session(surgery.with_outputs(model, [self.scores]), self._providers)
@@ -104,7 +108,7 @@ class Runner:
     def _run_in_place(self, inputs: Tensor, row: Tensor) -> Tensor:
         """Read and write torch's own memory, so that a batch on the GPU stays there."""
         inputs = self.feed(inputs)
-        binding = self._session.io_binding()
+        binding = self.session.io_binding()
         options = ort.RunOptions()
         scores = torch.empty(len(inputs), *row.shape, dtype=row.dtype, device=self.device)
         for bind, name, tensor in (
@@ -116,17 +120,18 @@ class Runner:
         options.add_run_config_entry("disable_synchronize_execution_providers", "1")
         if on_gpu := self.device.type == "cuda":
             self._stream.wait_stream(torch.cuda.current_stream())
-        self._session.run_with_iobinding(binding, options)
+        self.session.run_with_iobinding(binding, options)
         if on_gpu:
             torch.cuda.current_stream().wait_stream(self._stream)
         return as_rows(scores, len(inputs))
 
     def _native_batch(self, trial: Tensor) -> int:
         """The declared batch size; or, where the axis is declared free, one that any Reshape inside allows."""
+        session = self.session
         failure: Exception | None = None
         for batch in [self.input.shape[0]] if self.input.shape and self.input.shape[0] else [1, 2, 4, 8, 16, 32, 64]:
             try:
-                if len(self._run(self._session, cycled(trial, batch))) == batch:
+                if len(self._run(session, cycled(trial, batch))) == batch:
                     return batch
             except Exception as error:
                 failure = failure or error
@@ -140,7 +145,7 @@ class Runner:
         # Different images, so that a graph which mixes them up cannot pass.
         trial = cycled(inputs, 3 * batch)
         trial = trial + (inputs.std() + 0.1) * torch.randn(trial.shape, generator=torch.Generator().manual_seed(0)) / 2
-        expected = torch.cat([self._run(self._session, part) for part in trial.split(batch)]).float()
+        expected = torch.cat([self._run(self.session, part) for part in trial.split(batch)]).float()
 
         def agrees(session: ort.InferenceSession) -> bool:
             try:
@@ -154,18 +159,18 @@ class Runner:
             )
             return scores.shape == expected.shape and torch.allclose(scores, expected, atol=tolerance, equal_nan=True)
 
-        if not agrees(self._session):
+        if not agrees(self.session):
             free = surgery.with_free_batch(self.model, batch)
             try:
                 session = self._open(free)
             except AuditError:
-                session = self._session
+                session = self.session
             if agrees(session):
                 self.model = free
-                self._session = session
+                self.session = session
             else:
                 self.batch = batch
-        first = self._session.run(None, {self.input.name: self.feed(trial[:batch]).numpy()})[0]
+        first = self.session.run(None, {self.input.name: self.feed(trial[:batch]).numpy()})[0]
         self._row = torch.from_numpy(first[:1])[0] if first.ndim == 2 else None
         self._fitted = True
 
@@ -176,22 +181,22 @@ class Runner:
 
     def _run_batch(self, inputs: Tensor) -> Tensor:
         if self._row is None:
-            return self._run(self._session, inputs).to(self.device)
+            return self._run(self.session, inputs).to(self.device)
         return self._run_in_place(inputs.to(self.device), self._row)
 
     def bare_call(self, example: Tensor) -> Callable[[], object]:
         """One image through the session, or one batch where the size is fixed."""
         self.fit_batch(example)
         feed = {self.input.name: self.feed(cycled(example, self.batch or 1)).cpu().numpy()}
-        return partial(self._session.run, None, feed)
+        return partial(self.session.run, None, feed)
 
     def observe(
-        self, names: Iterable[str], inputs: Tensor, model: ModelProto | None = None
+        self, names: Iterable[str], inputs: Tensor, model: ModelProto | None = None, options: Any = None
     ) -> Iterator[dict[str, np.ndarray]]:
         """The values of inner tensors, a few images at a time, which bounds the memory that they take."""
         self.fit_batch(inputs)
         names = list(dict.fromkeys(names))
-        session = open_session(surgery.with_outputs(model or self.model, names))
+        session = open_session(surgery.with_outputs(model or self.model, names), options=options)
         step = self.batch or max(1, 2**17 // inputs[0].numel())
         for part in inputs.split(step):
             values = session.run(
@@ -205,7 +210,10 @@ class Runner:
         if not nodes:
             return []
         tensors = [name for node in nodes for name in (node.output[0], node.input[WEIGHT_SLOT[node.op_type]])]
-        shapes = {name: value.shape for name, value in next(self.observe(tensors, example[:1], model)).items()}
+        options = session_options()
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL  # it runs only once
+        values = next(self.observe(tensors, example[:1], model, options))
+        shapes = {name: value.shape for name, value in values.items()}
         counts = []
         for node in nodes:
             weight = shapes[node.input[WEIGHT_SLOT[node.op_type]]]
