@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -80,6 +81,7 @@ class Job:
     checkpoints: list[Path] = field(default_factory=list)
     latencies: dict[str, float] = field(default_factory=dict)  # by a graph's digest
     teachers: dict[str, Subject] = field(default_factory=dict)  # by source
+    judged: WeakKeyDictionary[Subject, dict] = field(default_factory=WeakKeyDictionary)  # as a TrainingTask's
     advice: dict[str, str] = field(default_factory=dict)  # by gate, from what a search found
     new_classes: bool = False
     accuracy_spent: bool = False  # a stage that may cost accuracy has run

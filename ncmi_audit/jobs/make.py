@@ -86,7 +86,7 @@ def _on_its_own_classes(job: Job, step: Step, model: Model) -> Subject | None:
             raise AuditError(
                 mismatch.cause, f"{mismatch.remedy} {step.stage.advice.get('other_classes', '')}"
             ) from None
-        unknown = step.stage.for_other_classes and knows_none_of(subject, job.images.audited, job.settings.seed)
+        unknown = step.stage.for_other_classes and knows_none_of(subject, job.images.audited)
         return [] if unknown else [subject]
 
     return next(iter(job.agreed([model], resolved)), None)

@@ -107,7 +107,8 @@ def train_module(
     if options.loss != step.loss:  # such as a control's
         declared = registry.options("losses", options.loss) if options.loss else None
         loss_options = declared() if declared else None
-    task = TrainingTask(student, pixels, config, options, loss_options, distillation, run)
+    judged = job.judged.setdefault(student, {})
+    task = TrainingTask(student, pixels, config, options, loss_options, distillation, run, judged)
     run.checkpoint = _checkpoint(job, module, task)
     record = train(module, head, task)
     if not config.trial:

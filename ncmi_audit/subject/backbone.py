@@ -17,16 +17,13 @@ from ncmi_audit.settings import ModelEntry, Settings
 from ncmi_audit.subject.recipe import recipes
 from ncmi_audit.subject.resolve import read_outputs, runnable, sample_pictures, stated_settings
 from ncmi_audit.subject.subject import Subject
-from ncmi_audit.subject.trials import RecipeCandidate, Trials
 
 _SAMPLES = 200
 
 
-def knows_none_of(subject: Subject, split: Split, seed: int) -> bool:
+def knows_none_of(subject: Subject, split: Split) -> bool:
     """Numbered classes fit any model with enough outputs. Those that it gets no better than chance are others."""
-    if 2 * len(np.unique(split.labels)) > subject.outputs:
-        return False
-    return Trials(split, [subject.class_map], seed).near_chance(RecipeCandidate(subject, 0))
+    return subject.near_chance and 2 * len(np.unique(split.labels)) <= subject.outputs
 
 
 def _nearest_centroid_hits(subject: Subject, pixels: Pixels) -> np.ndarray:

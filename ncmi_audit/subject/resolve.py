@@ -246,6 +246,7 @@ def resolve(
         chosen = _refined(trials, chosen, subjects, stated, pictures)
     if not ours:
         chosen = confirm(trials, chosen, subjects, known, split.ordered or bool(others))
+        chosen.subject.near_chance = trials.near_chance(chosen)
     subject = chosen.subject
     subject.class_map = maps[chosen.mapping]
     subject.findings = list(model.facts.findings)

@@ -48,6 +48,7 @@ class Subject:
     preprocessing: Preprocessing | None = None
     findings: list[Finding] = field(default_factory=list)
     example: Tensor = field(default_factory=lambda: torch.empty(0))  # a few real images, as the model takes them
+    near_chance: bool = False  # on the sample that settled its preprocessing
     tried: Tried | None = field(default=None, init=False)  # no changed copy inherits it
 
     def __post_init__(self) -> None:

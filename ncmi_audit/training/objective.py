@@ -31,6 +31,8 @@ def in_training_precision(
     """From pixels to logits. ONNX Runtime has no quick half precision, so a float graph moves to torch for it."""
     if not subject.is_onnx:
         return autocast(subject.device, student_dtype)(subject)
+    if not autocast_for(precision, device, nn.Identity()):
+        return subject
     with suppress(Unsupported):
         network = subject.trainable().module
         if dtype := autocast_for(precision, device, network):

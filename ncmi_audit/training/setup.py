@@ -2,8 +2,8 @@
 
 import math
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -59,6 +59,7 @@ class TrainingTask:
     loss_options: Options | None
     distillation: Distillation | None
     run: Run
+    judged: dict[tuple, list[str]] = field(default_factory=dict)  # augmentations, as other runs of `student` chose
 
 
 class _Session:
@@ -96,14 +97,23 @@ class _Session:
             ).cpu()
 
     def _choose_augmentations(self) -> list[str]:
-        """By the model that the stage was given, since the network itself may be damaged."""
+        """A search's trials all ask the same question, and it takes three passes over the images to answer."""
         task = self.task
         indices = balanced_subset(self.labels, _JUDGED, task.run.seed)
-        labels = torch.from_numpy(self.labels[indices])
-        judge = None
-        if self.config.pretrained and task.options.augment is None:
+        if not self.config.pretrained or task.options.augment is not None:
+            return self._augmentations_for(indices, None)
+        split = task.pixels.split
+        question = task.run.autocast, split.source, *(split.ids[index] for index in indices)
+        if question not in task.judged:
+            # By the model that the stage was given, since the network itself may be damaged.
             judge = in_training_precision(task.student, task.options.precision, task.run.device, task.run.autocast)
+            task.judged[question] = self._augmentations_for(indices, judge)
+        return task.judged[question]
+
+    def _augmentations_for(self, indices: np.ndarray, judge: Callable[[Tensor], Tensor] | None) -> list[str]:
+        task = self.task
         images = task.pixels.batch(indices).to(task.run.device)
+        labels = torch.from_numpy(self.labels[indices])
         return augment.choose(task.options.augment, images, labels, task.pixels.split.classes, judge, self.has_photos)
 
     def augment(self, batch: Batch, _: nn.Module, generator: torch.Generator) -> Batch:

@@ -116,6 +116,15 @@ def test_trials_never_see_the_selection_images_and_the_final_run_sees_all(world,
     assert report.scores["samples"] == 160
 
 
+def test_all_trials_share_one_choice_of_augmentations(world, new_classes, tasks, monkeypatch):
+    judged = []
+    monkeypatch.setattr(
+        "ncmi_audit.training.augment._harmless", lambda _, images, *__: judged.append(len(images)) or []
+    )
+    job("finetune", world.model, data=new_classes["data"], epochs=1, **STATED)
+    assert len(tasks) > 4 and judged == [224, 280]
+
+
 def test_the_head_alone_is_delivered_where_every_trial_does_harm(world, new_classes, monkeypatch):
     monkeypatch.setattr("ncmi_plugins.stages.learn._TRANSFER", TrainConfig(lr=3, epochs=3, optimizer="adamw"))
     report = job("finetune", world.model, **new_classes, **STATED)
