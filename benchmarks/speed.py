@@ -11,14 +11,25 @@ from pathlib import Path
 import features
 from common import CIFAR100, WORK, command, exported, process_seconds, rows, shared, table, write_folder
 
+FLOOR = """
+import os, sys, numpy, onnx, onnxruntime, torch
+from ncmi_plugins.onnx_graph.surgery import with_free_batch
+session = onnxruntime.InferenceSession(with_free_batch(onnx.load(sys.argv[1]), 1).SerializeToString())
+for _ in range(200):
+    session.run(None, {session.get_inputs()[0].name: numpy.ones((50, 3, 32, 32), "float32")})
+os._exit(0)
+"""
+
 
 def scoring():
     model = shared("models/cifar100_resnet20.onnx")
     data = write_folder(WORK / "data/cifar100/test", *rows("cifar100", "test"))
     plain = [sys.executable, Path(__file__).with_name("plain_loop.py"), model, data, *CIFAR100.values()]
     own = command("run", model, data=data, probes="none", device="cpu", out=WORK / "speed", **CIFAR100)
-    lines = [*([*plain, workers] for workers in range(3)), own]
-    *loops, ours = map(statistics.median, zip(*(list(map(process_seconds, lines)) for _ in range(3)), strict=True))
+    lines = [*([*plain, workers] for workers in range(3)), own, [sys.executable, "-c", FLOOR, model]]
+    rounds = [list(map(process_seconds, lines)) for _ in range(3)]
+    *loops, ours, floor = map(statistics.median, zip(*rounds, strict=True))
+    print(f"Importing torch and running the model, with no file read, takes {floor:.1f} seconds.")
     return ours, min(loops)
 
 
