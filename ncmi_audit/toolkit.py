@@ -1,7 +1,7 @@
 """Helpers that a plugin may use. With `contracts`, `options`, `record`, `errors` and `limits`, this is the whole
 public surface, and the built-in plugins are held to it."""
 
-from ncmi_audit.data.arrays import array_reader, read_archive
+from ncmi_audit.data.arrays import archive_rows, array_reader, read_archive
 from ncmi_audit.data.class_lists import names_in_order
 from ncmi_audit.data.images import FORMATS, thumbnail
 from ncmi_audit.data.names import class_key, spelled_like, usual_spellings
@@ -36,6 +36,7 @@ __all__ = [
     "Centroids",
     "NCMIAccumulator",
     "PathIndex",
+    "archive_rows",
     "array_reader",
     "choose_device",
     "claim",

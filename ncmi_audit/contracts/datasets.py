@@ -32,6 +32,7 @@ class Split:
     normalisation: Preparation | None = None  # the mean and std that `read` undid, if the source had applied them
     findings: list[Finding] = field(default_factory=list)
     label_rows: Sequence[str] = ()  # where a table gave the labels: for each image, the table and its row
+    places: np.ndarray | None = None  # set by the core: where each image stood before any was left out
 
     @classmethod
     def unlabelled(cls, source: str, ids: Sequence[str], read: Callable[[int], RawImage]) -> Split:
@@ -48,6 +49,7 @@ class Split:
             read=lambda i: self.read(int(indices[i])),
             columns={name: [values[i] for i in indices] for name, values in self.columns.items()},
             label_rows=self.label_rows and [self.label_rows[i] for i in indices],
+            places=None if self.places is None else self.places[indices],
         )
 
 

@@ -1,5 +1,7 @@
 """NumPy archives, and images that arrive as arrays and may already be scaled or normalised."""
 
+import itertools
+import mmap
 import shutil
 import tempfile
 import zipfile
@@ -11,6 +13,8 @@ import numpy as np
 from ncmi_audit.data.pixel_range import depth_of, undershoots
 from ncmi_audit.errors import AuditError, brief
 from ncmi_audit.options import Preparation
+
+_RESIDENT, _LEAST_READ = 2**24, 2**16  # bytes; the system maps the pages around one that is read
 
 
 def read_archive(path: Path) -> dict[str, np.ndarray]:
@@ -30,11 +34,28 @@ def read_archive(path: Path) -> dict[str, np.ndarray]:
                     shutil.copyfileobj(source, spool)
                     spool.write(b"\0")  # an empty file cannot be mapped
                     spool.flush()
-                    mapped = np.memmap(spool, dtype, "r", shape=shape, order="F" if fortran else "C")
-                    arrays[member.removesuffix(".npy")] = np.asarray(mapped)
-    except (zipfile.BadZipFile, ValueError, EOFError) as error:
+                    mapped = mmap.mmap(spool.fileno(), 0, access=mmap.ACCESS_READ)
+                    array = np.ndarray(shape, dtype, mapped, order="F" if fortran else "C")
+                    arrays[member.removesuffix(".npy")] = array
+    except (zipfile.BadZipFile, ValueError, TypeError, EOFError) as error:
         raise AuditError(f"{path} cannot be read: {brief(error)}", "Save plain arrays with numpy.savez.") from None
     return arrays
+
+
+def archive_rows(array: np.ndarray) -> Callable[[int], np.ndarray]:
+    """The rows of an array from `read_archive`. Pages that were read count as memory in use, so it gives them back."""
+    mapped = array.base
+    if not (isinstance(mapped, mmap.mmap) and hasattr(mapped, "madvise") and array.flags.c_contiguous):
+        return array.__getitem__
+    reads = itertools.count()
+    every = max(1, _RESIDENT // max(array[:1].nbytes, _LEAST_READ))
+
+    def row(index: int) -> np.ndarray:
+        if next(reads) % every == 0:
+            mapped.madvise(mmap.MADV_DONTNEED)
+        return array[index].copy()
+
+    return row
 
 
 def _channels_last(image: np.ndarray) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Batches of decoded images, made by threads or processes."""
 
+import math
 import os
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -78,6 +79,11 @@ def _stacked(images: list[np.ndarray], pinned: bool = False) -> Tensor:
 
 def _cost(pixels: np.ndarray) -> int:
     return pixels.nbytes + _UPKEEP
+
+
+def decoded_bytes(split: Split, geometry: Geometry) -> int:
+    """What keeping all of it would take, at 8 bits."""
+    return len(split) * (math.prod(geometry.shape) + _UPKEEP)
 
 
 def cache_bytes() -> int:

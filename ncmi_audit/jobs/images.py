@@ -11,7 +11,7 @@ from ncmi_audit.data import splits as finder
 from ncmi_audit.data.copies import find_copies, fingerprints
 from ncmi_audit.data.geometry import Geometry
 from ncmi_audit.data.pixel_range import PixelRange
-from ncmi_audit.data.pixels import Pixels, UnreadableImage, unreadable
+from ncmi_audit.data.pixels import Pixels, UnreadableImage, decoded_bytes, unreadable
 from ncmi_audit.data.sampling import limited
 from ncmi_audit.errors import AuditError, listing
 from ncmi_audit.progress import say
@@ -20,20 +20,21 @@ from ncmi_audit.scoring.describe import check_slices
 from ncmi_audit.settings import Settings
 
 _ROOM = 2**27  # bytes. An audited image is decoded only a few times, and a training image in every epoch.
+_UNREAD = -1
 
 
 def _present(split: Split) -> list[str]:
     return [split.classes[label] for label in np.unique(split.labels)]
 
 
-def _noting_checksums(split: Split, checksums: dict[str, str]) -> Split:
+def _noting_checksums(split: Split, checksums: np.ndarray) -> Split:
     def read(index: int) -> RawImage:
         raw = split.read(index)
-        if split.ids[index] not in checksums:
-            checksums[split.ids[index]] = f"x{zlib.crc32(raw if isinstance(raw, bytes) else raw.tobytes()):08x}"
+        if checksums[index] == _UNREAD:
+            checksums[index] = zlib.crc32(raw if isinstance(raw, bytes) else raw.tobytes())
         return raw
 
-    return replace(split, read=read)
+    return replace(split, read=read, places=np.arange(len(split)))
 
 
 class Images:
@@ -41,8 +42,8 @@ class Images:
         self.settings = settings
         self.range = PixelRange(settings.bit_depth, self.note)
         self.sign_off = finder.choose_sign_off(splits, settings.split)
-        self.checksums: dict[str, str] = {}  # of the sign-off split's images, as they are read
-        splits = splits | {self.sign_off: _noting_checksums(splits[self.sign_off], self.checksums)}
+        self._checksums = np.full(len(splits[self.sign_off]), _UNREAD, np.int64)
+        splits = splits | {self.sign_off: _noting_checksums(splits[self.sign_off], self._checksums)}
         splits = {name: self.range.applied_to(split) for name, split in splits.items()}
         audited = splits[self.sign_off]
         self.splits = {self.sign_off: audited} | {name: finder.in_step_with(audited, s) for name, s in splits.items()}
@@ -62,6 +63,12 @@ class Images:
     @property
     def audited(self) -> Split:
         return self.splits[self.sign_off]
+
+    def checksum(self, index: int) -> str:
+        """Of an audited image, if it has been read."""
+        assert self.audited.places is not None
+        value = int(self._checksums[self.audited.places[index]])
+        return "" if value == _UNREAD else f"x{value:08x}"
 
     def note(self, title: str, detail: str) -> None:
         say(detail)
@@ -119,7 +126,9 @@ class Images:
         return UnreadableImage(names) if names else first
 
     def pixels(self, name: str, geometry: Geometry) -> Pixels:
-        return self._pixels.setdefault((name, geometry), Pixels(self.splits[name], geometry, self.keep, _ROOM))
+        split = self.splits[name]
+        keep = self.keep and decoded_bytes(split, geometry) <= 2 * _ROOM  # a smaller share would save little
+        return self._pixels.setdefault((name, geometry), Pixels(split, geometry, keep, _ROOM))
 
     def check_overlap(self, geometry: Geometry) -> None:
         """Where a train split is audited beside the sign-off split."""

@@ -73,10 +73,11 @@ class Earlier:
 
     def check_contents(self, images: Images) -> None:
         """Once the images have been read. Reports of the first release have no checksums."""
-        stored = (
-            (name, self.rows.get(as_text(name), {}).get("checksum"), own) for name, own in images.checksums.items()
+        pairs = (
+            (name, self.rows.get(as_text(name), {}).get("checksum"), images.checksum(index))
+            for index, name in enumerate(images.audited.ids)
         )
-        self._refuse("have changed", [name for name, checksum, own in stored if checksum and checksum != own])
+        self._refuse("have changed", [name for name, stored, own in pairs if stored and own and stored != own])
 
     def answers(self, images: Images) -> Answers:
         split = images.audited

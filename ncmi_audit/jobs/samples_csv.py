@@ -2,7 +2,7 @@
 
 import csv
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -33,7 +33,7 @@ class Rows:
 
     split: str
     scored: Scored
-    checksums: Mapping[str, str]  # by image
+    checksum: Callable[[int], str] | None = None
     probed: Probed | None = None
     suspect: np.ndarray | None = None
 
@@ -58,7 +58,7 @@ class Rows:
             rows = zip(*(column[start : start + _CHUNK].tolist() for column in table), strict=True)
             for index, (doubted, label, predicted, *values) in enumerate(rows, start):
                 answer = [names[label], names[predicted], int(label == predicted), *map(_figure, values)]
-                last = [names[predicted] * doubted, self.checksums.get(ids[index], "")]
+                last = [names[predicted] * doubted, self.checksum(index) if self.checksum else ""]
                 yield [*front, as_text(ids[index]), *answer, *last]
 
 

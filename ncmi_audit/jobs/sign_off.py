@@ -217,7 +217,7 @@ def sign_off(job: Job, lineup: Lineup) -> Outcome | None:
     audit.recommendation = recommend(audit, correct)
     audit.verdict = conclude(audit, scored, [stage.verdict(audit) for stage in lineup.stages[: len(audit.stages)]])
     rows = [
-        Rows(name, each, images.checksums, probes, own > SUSPECT) if name == images.sign_off else Rows(name, each, {})
+        Rows(name, each, images.checksum, probes, own > SUSPECT) if name == images.sign_off else Rows(name, each)
         for by_split, probes, own in zip(outputs, probed, chances, strict=True)
         for name, each in by_split.items()
     ]

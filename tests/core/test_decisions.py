@@ -110,6 +110,13 @@ def test_other_images_are_refused(release, change, words):
     assert words in refusal("run", "v1", release, data="val", **STATED)
 
 
+def test_an_image_keeps_its_checksum_when_others_are_left_out(world):
+    whole, part = (run(world.model, data=world.val, **flags, **STATED).rows for flags in ({}, {"limit": 40}))
+    known = {row["file"]: row["checksum"] for row in whole}
+    assert len(set(known.values())) == 150 and len(part) == 40
+    assert all(row["checksum"] == known[row["file"]] for row in part)
+
+
 def test_several_reports_give_a_trend_and_the_latest_is_the_baseline(world, release):
     job("compress", release, data="val", out="v2", max_drop=10, **STATED)
     report = run("v2", "v1", world.model, data="val", max_drop=1, max_class_drop=100, **STATED)

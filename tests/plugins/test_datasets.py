@@ -1,6 +1,8 @@
 import io
 import json
+import mmap
 import shutil
+import sys
 import unicodedata
 from pathlib import Path
 
@@ -13,6 +15,7 @@ from PIL import Image
 from ncmi_audit import registry
 from ncmi_audit.data.geometry import open_picture
 from ncmi_audit.testing import check_dataset_loader
+from ncmi_audit.toolkit import archive_rows, read_archive
 from tests.support.commands import job, refusal, run
 from tests.support.world import NAMES, STATED, draw, truth, write_folder
 
@@ -212,3 +215,21 @@ def test_one_table_can_label_two_flat_splits(world, twins):
     report = run(world.model, data=".", out="../" + Path.cwd().name + "-out", **STATED)
     report.matches(world.truth)
     assert report.model["splits"]["train"]["error"] == pytest.approx(truth(*draw(25, seed=1))["error"])
+
+
+def resident_megabytes():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE / 1e6
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_the_images_of_an_npz_file_do_not_stay_in_memory():
+    np.savez("val.npz", images=np.broadcast_to(np.arange(200, dtype=np.uint8)[:, None], (200, 10**6)))
+    row = archive_rows(read_archive(Path("val.npz"))["images"])
+    before = resident_megabytes()
+    assert [int(row(index).max()) for index in range(200)] == list(range(200))
+    assert resident_megabytes() - before < 50
+
+
+def test_an_npz_file_in_column_order_is_read_alike(world):
+    np.savez("val.npz", images=np.asfortranarray(world.images), labels=world.labels, classes=NAMES)
+    run(world.model, data="val.npz", **STATED).matches(world.truth)

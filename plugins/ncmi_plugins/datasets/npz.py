@@ -8,7 +8,7 @@ import numpy as np
 
 from ncmi_audit.contracts import Settings, Split
 from ncmi_audit.errors import AuditError
-from ncmi_audit.toolkit import SPLIT_NAMES, array_reader, read_archive, split_name, usable_splits
+from ncmi_audit.toolkit import SPLIT_NAMES, archive_rows, array_reader, read_archive, split_name, usable_splits
 from ncmi_plugins.datasets.labels import LABEL_NAMES, encode, multi_label, pick, wanted_columns
 
 _IMAGE_NAMES = ("x", "images", "image", "imgs", "data", "arr_0")
@@ -46,7 +46,7 @@ def _split(source: str, arrays: dict[str, np.ndarray], names: list[str] | None, 
         ordered = True
         if labels.max() >= len(names):
             raise AuditError(f"{source} has the label {labels.max()} but {len(names)} class names.", "Count from 0.")
-    read, normalisation = array_reader(images.__getitem__, len(images), settings)
+    read, normalisation = array_reader(archive_rows(images), len(images), settings)
     per_image = [name for name, array in arrays.items() if array.shape == raw.shape]
     columns = {
         wanted: arrays[name].astype(str).tolist() for wanted, name in wanted_columns(per_image, settings).items()
@@ -66,7 +66,7 @@ class NpzLoader:
     def load_unlabelled(self, path: Path, settings: Settings) -> Split:
         arrays = read_archive(path)
         images = _images(str(path), arrays, settings)
-        read, _ = array_reader(images.__getitem__, len(images), settings)
+        read, _ = array_reader(archive_rows(images), len(images), settings)
         return Split.unlabelled(str(path), _ids(arrays, len(images)), read)
 
     def load(self, path: Path, settings: Settings) -> dict[str, Split]:
