@@ -13,6 +13,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import peers
+import timm
 import torch
 from common import WORK, command, export, process_seconds, rows, seconds, shared, table, write_folder
 
@@ -52,8 +53,6 @@ def pretrained(data, arch, names):
     if data != "photos":
         stated = json.loads(shared("expected.json").read_text())[f"{data}_{arch}.pt"]
         return torch.load(shared(f"models/{data}_{arch}.pt")), names, stated["mean"], stated["std"]
-    import timm
-
     made = timm.create_model(f"{arch}.tv_in1k", pretrained=True)
     stated = made.pretrained_cfg
     return made.state_dict(), timm.data.ImageNetInfo().label_names(), stated["mean"], stated["std"]
@@ -73,6 +72,9 @@ def prepared(name, data, cuts, most, arch, student, size):
         task |= {"classes": classes, "mean": mean, "std": std}
         task |= {"weights": str(root / "model.pt"), "onnx": str(root / "model.onnx")}
         torch.save(weights, task["weights"])
+        task["student_weights"] = str(root / "student.pt") if data == "photos" else None  # as `distil` begins with
+        if task["student_weights"]:
+            torch.save(timm.create_model(student, pretrained=True).state_dict(), task["student_weights"])
         export(peers.network(SimpleNamespace(**task))[1], size, task["onnx"])
         path.write_text(json.dumps(task))
     return SimpleNamespace(**json.loads(path.read_text()))

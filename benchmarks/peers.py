@@ -46,8 +46,8 @@ def architecture(name, classes):
 
 def network(task, student=False):
     made = architecture(task.student if student else task.arch, len(task.classes))
-    if not student:
-        made.load_state_dict(torch.load(task.weights))
+    if weights := task.student_weights if student else task.weights:
+        made.load_state_dict(torch.load(weights))
     return torch.nn.Sequential(normalise(task), made).eval().to(memory_format=torch.channels_last)
 
 
