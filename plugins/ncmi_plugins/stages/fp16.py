@@ -1,11 +1,11 @@
 """Half precision, behind the same inputs and outputs."""
 
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from itertools import chain
 
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
-from torch import Tensor
 
 from ncmi_audit.contracts import AuditError, Candidate, StageContext, Subject
 from ncmi_plugins.onnx_graph import surgery
@@ -14,7 +14,6 @@ from ncmi_plugins.stages.options import TargetOptions
 from ncmi_plugins.stages.targets import TARGETS
 
 _SAFE = float(np.finfo(np.float16).max) / 4  # room for images brighter than any seen
-_GLANCE, _FAR_BELOW = 32, _SAFE / 32  # where so many images stay below this, the others are not looked at
 
 
 def _computed_in_half(model: ModelProto) -> ModelProto:
@@ -44,22 +43,13 @@ def _stored_in_half(model: ModelProto) -> ModelProto:
     return model
 
 
-def _peak(tensors: Iterable[np.ndarray]) -> float:
-    floats = (each for each in tensors if each.dtype == np.float32)
-    return max((max(-each.min(initial=0), each.max(initial=0)) for each in floats), default=0)
-
-
 def _overflows(source: FloatGraph) -> bool:
     """A CPU widens most half-precision operators, so running the graph here would not show it."""
     graph = source.graph.graph
     outputs = [node.output[0] for node in graph.node if node.domain == ""]
-
-    def peak_on(inputs: Tensor) -> float:
-        return _peak(value for values in source.runner.observe(outputs, inputs) for value in values.values())
-
-    if _peak(map(numpy_helper.to_array, graph.initializer)) > _SAFE:
-        return True
-    return peak_on(source.inputs[:_GLANCE]) > _FAR_BELOW and peak_on(source.inputs) > _SAFE
+    activations = (value for values in source.runner.observe(outputs, source.inputs) for value in values.values())
+    tensors = chain(map(numpy_helper.to_array, graph.initializer), activations)
+    return any(max(-each.min(initial=0), each.max(initial=0)) > _SAFE for each in tensors if each.dtype == np.float32)
 
 
 class Fp16(Compressor):
