@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import traceback
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -99,7 +100,9 @@ def main():
             except ModuleNotFoundError as error:
                 results["skipped"][name] = f"the package {error.name} is missing"
             except (Exception, SystemExit) as error:  # the other steps still have something to say
+                traceback.print_exc()
                 results["failed"][name] = repr(error)
+            options.out.write_text(json.dumps(results, indent=2))  # in case the next step is cut off
     options.out.write_text(text := json.dumps(results | {"seconds": round(time.monotonic() - began)}, indent=2))
     print(text)
     sys.exit(bool(results["failed"] or results.get("tests", {}).get("failed")))

@@ -18,6 +18,7 @@ from PIL import Image
 from torch.utils.data import DataLoader
 from torchvision import datasets, models, transforms
 
+from ncmi_audit.data.pixels import Pixels
 from ncmi_audit.devices import exact_arithmetic
 from ncmi_audit.scoring.scorer import score
 
@@ -53,7 +54,10 @@ def validation_loop(run, folder, device, batch, workers):
 def compare(source, run, folder, count, device):
     flags = {"data": folder, "arch": "resnet50", "mean": MEAN, "std": STD, "crop": 0.875, "size": 224, "probes": "none"}
     with opened(source, device="auto" if device == "cuda" else "cpu", **flags) as (job, subject):
-        pixels, batch = job.images.pixels(job.images.sign_off, subject.recipe.geometry), subject.batch_size
+        # Each turn reads, decodes and runs every image, as the loop must.
+        pixels = Pixels(job.images.audited, subject.recipe.geometry)
+        subject.tried = None
+        batch = subject.batch_size
         ready, cores = torch.randn(batch, 3, 224, 224, device=device), os.cpu_count()
         tunings = [
             (size, workers)
