@@ -66,12 +66,17 @@ def stock(model, target, inputs, labels, limit):
     quantization.quantize_static(model, target, Reader(model, inputs))
 
 
-def stock_per_channel(model, target, inputs, labels, limit, **extra):
+def stock_per_channel(model, target, inputs, labels, limit, reduce_range=False, **extra):
     """As its own guide advises for x86: prepared first, with unsigned activations and a scale for each channel."""
     onnx.save(surgery.raise_opset(onnx.load(model), 13), target)
     quantization.quant_pre_process(target, target, skip_symbolic_shape=True)
     settings = {"per_channel": True, "activation_type": quantization.QuantType.QUInt8, "extra_options": extra}
-    quantization.quantize_static(target, target, Reader(model, inputs), **settings)
+    quantization.quantize_static(target, target, Reader(model, inputs), reduce_range=reduce_range, **settings)
+
+
+def stock_reduced_range(model, target, inputs, labels, limit):
+    """Its guide's advice for a CPU without VNNI, where sums of full 8-bit products saturate."""
+    stock_per_channel(model, target, inputs, labels, limit, reduce_range=True)
 
 
 def stock_weights_only(model, target, inputs, labels, limit):
@@ -131,6 +136,7 @@ def one_round(name, ninth):
     for label, peer in {
         "stock quantize_static": stock,
         "stock, per channel": stock_per_channel,
+        "stock, per channel, reduced range": stock_reduced_range,
         "stock, weights only": stock_weights_only,
         **({"NNCF accuracy-aware, first ninth only": nncf_accuracy_aware} if hard and ninth == 0 else {}),
     }.items():
