@@ -95,7 +95,7 @@ def measure(device):
 def main():
     task = (cifar100_part("train-100", 0, 100), cifar100_part("held-50", 100, 150), 3, "cpu")
     runs = [(plain_loop(*task, seed), plain_loop(*task, seed, tuned=True), ours(*task, seed)) for seed in range(3)]
-    names = ("Plain loop", "The same in bfloat16, channels last", "`train`")
+    names = ("Plain loop", "The same, channels last and in bfloat16 if the CPU has it", "`train`")
     body = [
         [name, f"{64 / statistics.median(step for step, _ in results):.0f}", spread([a for _, a in results], 1, 100)]
         for name, results in zip(names, zip(*runs, strict=True), strict=True)
